@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -6,7 +7,7 @@ from random import Random
 import pytest
 
 from xce.model.orders import Signal
-from xce.worker.job_setup.shell import command_argv, direct_argv
+from xce.worker.job_setup.shell import command_argv, direct_command
 
 
 @pytest.mark.parametrize(
@@ -90,10 +91,68 @@ def test_a_command_starts_without_a_shell_only_if_bash_would_give_it_the_same_wo
     pieces += ["$LSB_JOBINDEX", "${LSB_JOBID}", '"$LSB_JOBID"'] * 2
     env = {b"LSB_JOBID": b"7", b"LSB_JOBINDEX": b"12"}
     commands = ["./a " + "".join(random.choices(pieces, k=random.randint(1, 6))) for _ in range(10_000)]
-    plain = {command: words for command in commands if (words := direct_argv(command.encode(), env))}
+    direct = {command: direct_command(command.encode(), env) for command in commands}
+    plain = {command: found[0] for command, found in direct.items() if found and not found[1]}
     assert len(plain) > 200
     script = "".join(f"printf '%s\\0' {command}; printf '\\1'\n" for command in plain)
     printed = subprocess.check_output(["/bin/bash", "--posix"], input=script.encode(), env=env)
     assert [each.split(b"\0")[:-1] for each in printed.split(b"\1")[:-1]] == list(plain.values())
     for command in (b"echo a", b"time a", b"X=1 a", b"module load x", b"pushd a", b"true --help"):
-        assert direct_argv(command, {b"BASH_FUNC_module%%": b""}) is None
+        assert direct_command(command, {b"BASH_FUNC_module%%": b""}) is None
+
+
+def files_in(folder):
+    return {path.name: (path.read_bytes(), path.stat().st_mode) for path in folder.iterdir()}
+
+
+@needs_bash
+def test_redirections_without_a_shell_do_what_bash_does(rig):
+    random, program = Random(2), rig.work / "program"
+    program.write_text('#!/bin/sh\necho "out $*"; echo err >&2; read -r line; echo "$line"\n')
+    program.chmod(0o755)
+    pieces = [" ", " ", " ", " ", " >", " >", " >>", " <", " 2>", " 2>&1", " >&2", *"12ab<>&", "'a b'", "$LSB_JOBINDEX"]
+    tails = {"".join(random.choices(pieces, k=random.randint(2, 7))) for _ in range(20_000)}
+    found = {tail: direct_command(f"./a{tail}".encode(), {b"LSB_JOBINDEX": b"0"}) for tail in sorted(tails)}
+    tails = [tail for tail, direct in found.items() if direct and direct[0][0] == b"./a" and direct[1]]
+    for number, tail in enumerate(random.sample(tails, 60)):
+        results = []
+        for prefix in ("", "exec "):  # the second needs a shell
+            (folder := rig.work / f"{number}{prefix.strip()}").mkdir()
+            (folder / "a").write_text("earlier\n")
+            outcome, _ = rig.run(
+                f"{prefix}../program{tail}", cwd=str(folder), stdout="out", stderr="err", mail_report=True
+            )
+            results.append((outcome.exit_code, files_in(folder)))
+        assert results[0] == results[1], tail
+
+
+def test_only_a_redirection_that_needs_a_shell_gets_one(rig):
+    def has_shell(redirection, file="log", **options):
+        output = rig.run(f"env {redirection}", **options)[1] or (rig.work / file).read_bytes()
+        assert b"LSB_JOBID=" in output
+        return b"SHLVL=" in output
+
+    (rig.work / "link").symlink_to("/dev/stdout")
+    assert not has_shell("> log 2> /dev/null < /dev/null")
+    assert has_shell("> /dev/stdout") == has_shell("> link") == has_shell("> /dev/fd/1") == has_shell("; :")
+    assert "missing/log: No such file" in rig.run("env > missing/log")[1].decode()
+
+
+@needs_bash
+def test_an_exported_noclobber_protects_a_file(rig):
+    (rig.work / "log").write_text("kept")
+    assert rig.run("env > log", env=b"PATH=/usr/bin:/bin\0SHELLOPTS=noclobber")[0].exit_code == 1
+    assert (rig.work / "log").read_text() == "kept"
+
+
+def test_a_redirection_to_a_fifo_waits_for_its_reader_and_for_room(rig):
+    os.mkfifo(rig.work / "pipe")
+    for is_reader_first in (True, False):
+        holder = os.open(rig.work / "pipe", os.O_RDWR) if is_reader_first else None
+        job = rig.start("head -c 1000000 /dev/zero > pipe")
+        rig.worker._flush()
+        with open(rig.work / "pipe", "rb") as pipe:
+            assert len(pipe.read(1_000_000)) == 1_000_000
+        assert rig.ended(job).outcome.exit_code == 0
+        if holder:
+            os.close(holder)

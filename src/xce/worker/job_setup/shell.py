@@ -7,6 +7,7 @@ import stat
 import time
 from collections.abc import Container, Mapping
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 from xce.model.spec import Program
 
@@ -37,7 +38,9 @@ _BUILTINS = frozenset(
 )
 _NUMBER = rb"\$(?:LSB_JOBI(?:D|NDEX)\b|\{LSB_JOBI(?:D|NDEX)\})"  # these hold only digits, which no shell splits
 _PLAIN_PART = rb"""[\w./+,:=@%%-]++|'[^'\0]*+'|%s|"%s\"""" % (_NUMBER, _NUMBER)
-_PLAIN_WORDS = re.compile(rb"[\w./][\w./+-]*+(?: ++(?:%s)++)*+" % _PLAIN_PART)
+_PLAIN_WORD = re.compile(rb"(?:%s)++" % _PLAIN_PART)
+_PLAIN_WORDS = re.compile(rb"[\w./][\w./+-]*+(?: ++%s(?![<>]))*+" % _PLAIN_WORD.pattern)
+_REDIRECTION = re.compile(rb" ++(?:([12]?)(>&(?=[12](?: |\Z))|>>?)|(<)) *+(%s)" % _PLAIN_WORD.pattern)
 _KNOWN_SHELLS = ("sh", "ash", "bash", "dash")  # whose built-in commands are all listed above
 _SOURCED_NAME = re.compile(rb"""(?<![^\s;&|(])(?:source|\.)[ \t]++["']?([\w.+-]++)(?![^\s;&|)"'])""")
 _SOURCE_OFF_PATH = re.compile(r": line \d+: (?:source|\.): ([^/:]+): file not found$")
@@ -45,6 +48,14 @@ _DASH_ON_BASH = re.compile(
     r": \d+: (?:(?:source|\[\[|declare|typeset|let|shopt|pushd|function): not found"
     r"|Bad substitution|set: Illegal option -o pipefail|Syntax error: (?:\"\(\"|redirection) unexpected.*)$"
 )
+
+
+class Redirection(NamedTuple):
+    """One redirection in a command, such as `2>> log`."""
+
+    stream: int
+    operator: bytes  # <, >, >> or >&
+    target: bytes
 
 
 def explain_shell_exit(code: int, last_error_line: str) -> str:
@@ -88,27 +99,42 @@ def shell_argv(job_shell: str | None = None, *, sh_mode: bool = True) -> tuple[b
     return (bash, b"--norc", b"--posix") if sh_mode else (bash, b"--norc", b"-O", b"expand_aliases")
 
 
-def direct_argv(command: bytes, variables: Mapping[bytes, bytes], job_shell: str | None = None) -> list[bytes] | None:
-    """The argv of a command that needs no shell, because it expands at most the job's id and index. Otherwise None.
+def direct_command(
+    command: bytes, variables: Mapping[bytes, bytes], job_shell: str | None = None
+) -> tuple[list[bytes], list[Redirection]] | None:
+    """The argv and redirections of a command that needs no shell, because it expands at most the job's id and index.
 
-    This saves the shell's start-up, which is much of a short job's cost.
+    None for any other. This saves the shell's start-up, which is much of a short job's cost.
     """
-    if job_shell is not None or (words := _split_plain(command)) is None or _is_function(words[0][0], variables):
+    if job_shell is not None or (parsed := _split_plain(command)) is None:
         return None
-
-    def value(part: bytes) -> bytes:
-        return variables[part.strip(b'"${}')] if part.startswith((b"$", b'"')) else part.strip(b"'")
-
-    return [b"".join(map(value, parts)) for parts in words]
+    words, redirections = parsed
+    if _is_function(words[0], variables) or (redirections and b"SHELLOPTS" in variables):  # which may say noclobber
+        return None
+    argv = [_expanded(word, variables) for word in words]
+    return argv, [Redirection(stream, operator, _expanded(word, variables)) for stream, operator, word in redirections]
 
 
 @lru_cache(maxsize=1)
-def _split_plain(command: bytes) -> list[list[bytes]] | None:
-    """Split a command that needs no shell into words, and each word into bare, quoted and variable parts."""
-    if not _PLAIN_WORDS.fullmatch(command):
+def _split_plain(command: bytes) -> tuple[list[bytes], list[Redirection]] | None:
+    """Split a command that needs no shell into its words and the redirections after them, all as written."""
+    if not (found := _PLAIN_WORDS.match(command)):
         return None
-    words = [re.findall(_PLAIN_PART, word) for word in re.findall(rb"(?:%s)++" % _PLAIN_PART, command)]
-    return None if words[0][0] in _BUILTINS and command not in (b"true", b"false") else words
+    words, redirections = _PLAIN_WORD.findall(found[0]), []
+    while found.end() < len(command):
+        if not (found := _REDIRECTION.match(command, found.end())):
+            return None
+        stream, output, is_input, target = found.groups()
+        redirections.append(Redirection(0, b"<", target) if is_input else Redirection(int(stream or 1), output, target))
+    return None if words[0] in _BUILTINS and command not in (b"true", b"false") else (words, redirections)
+
+
+def _expanded(word: bytes, variables: Mapping[bytes, bytes]) -> bytes:
+    """A plain word without its quotes, and with its variables' values."""
+    if b"$" not in word:
+        return word.replace(b"'", b"")
+    parts = re.findall(_PLAIN_PART, word)
+    return b"".join(variables[part.strip(b'"${}')] if part[0] in b'$"' else part.strip(b"'") for part in parts)
 
 
 def _is_function(name: bytes, variables: Container[bytes]) -> bool:

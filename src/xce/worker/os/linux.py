@@ -83,6 +83,11 @@ def read(path: str) -> bytes:
         os.close(fd)
 
 
+def last_pid() -> int:
+    """The pid that the kernel has given out last."""
+    return int(read("/proc/loadavg").rpartition(b" ")[2])
+
+
 def read_counters(path: str) -> dict[bytes, int]:
     """Parse a file with lines of `name number`, such as /proc/meminfo or a cgroup's memory.stat."""
     rows = (line.split() for line in read(path).splitlines())

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from xce.worker.job_setup import rlimits
 from xce.worker.os.accounts import Account
-from xce.worker.os.linux import bind_memory, prepare_exec
+from xce.worker.os.linux import bind_memory, last_pid, prepare_exec
 from xce.worker.os.namespaces import Namespaces
 
 FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int, int]
@@ -18,6 +18,7 @@ FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int
 _CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _IGNORED = tuple(number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN)
 _NO_LIMITS: Mapping[int, rlimits.Limit] = {}
+_PID_TRIES = 2  # then a fork finds out its own pid, or why the program cannot start
 _EXEC_TIMEOUT = 2000  # milliseconds. The job's owner could stop the child, which must not block the shepherd
 
 
@@ -39,11 +40,12 @@ def spawn(
     With `namespaces`, `path` and `directory` are those of a container.
     """
     # posix_spawn avoids copying the shepherd, but supports none of these.
-    if not (account.is_other or directory is not None or limits or pid_variables or namespaces):
+    if not (account.is_other or directory is not None or limits or namespaces):
         with suppress(NotImplementedError):  # a Python built for an old C library, such as conda's, lacks `setsid`
-            return os.posix_spawn(
-                path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
-            )
+            if not pid_variables:
+                return _posix_spawn(path, argv, environment, actions)
+            if pid := _spawn_with_next_pid(path, argv, environment, actions, pid_variables):
+                return pid
     if any(b"\0" in word for word in (path, *argv)):
         raise ValueError("embedded null byte")
     reader, writer = os.pipe()
@@ -66,6 +68,36 @@ def spawn(
         os.waitpid(pid, 0)
         raise OSError(failure[0], os.strerror(failure[0]), directory if failure[1] else path)
     return pid
+
+
+def _posix_spawn(
+    path: bytes, argv: Sequence[bytes], environment: Mapping[bytes, bytes], actions: Sequence[FileAction]
+) -> int:
+    return os.posix_spawn(
+        path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
+    )
+
+
+def _spawn_with_next_pid(
+    path: bytes,
+    argv: Sequence[bytes],
+    environment: Mapping[bytes, bytes],
+    actions: Sequence[FileAction],
+    pid_variables: Sequence[bytes],
+) -> int | None:
+    """Spawn with the kernel's next pid in `pid_variables`. None if the program was not started.
+
+    The child first opens /proc/self/task/PID. If another process has taken that pid, this fails, and nothing is run.
+    """
+    spare_fd = 1 + max([2, *(action[1] for action in actions)])
+    variables = dict(environment)
+    for _ in range(_PID_TRIES):
+        with suppress(OSError):
+            pid = b"%d" % (last_pid() + 1)
+            variables.update(dict.fromkeys(pid_variables, pid))
+            check = (os.POSIX_SPAWN_OPEN, spare_fd, b"/proc/self/task/" + pid, os.O_PATH, 0)
+            return _posix_spawn(path, argv, variables, [check, (os.POSIX_SPAWN_CLOSE, spare_fd), *actions])
+    return None
 
 
 def _execute(

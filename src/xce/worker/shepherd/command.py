@@ -4,7 +4,6 @@ import errno
 import os
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 from xce.model.job import Job
@@ -15,11 +14,13 @@ from xce.worker.job_setup.environment import (
     pinning,
 )
 from xce.worker.job_setup.failures import CannotStart, cannot
+from xce.worker.job_setup.redirections import open_redirections
 from xce.worker.job_setup.rlimits import limits_of
 from xce.worker.job_setup.shell import (
     WAIT_FOR_BACKGROUND,
+    Redirection,
     command_argv,
-    direct_argv,
+    direct_command,
     find_program,
     interpreter_argv,
     login_argv,
@@ -69,7 +70,7 @@ class CommandSpawner:
         self.job_starter = next((to_bytes(hook.command) for hook in job.run.hooks if hook.name == "job_starter"), None)
         self._limits = limits_of(job)
         script = context.script or program.command
-        # Setting LS_JOBPID needs fork instead of posix_spawn, which would slow down an array of short jobs.
+        # Setting LS_JOBPID needs a fork if other processes start at the same moment, as in an array of short jobs.
         # For another user's job the shepherd forks anyway.
         wants_pid = not job.chunk and (job.indices is None or b"_JOBPID" in script)
         self._pid_variables = PID_VARIABLES if wants_pid or account.is_other else ()
@@ -102,14 +103,37 @@ class CommandSpawner:
     def start_job(self, argv: list[bytes]) -> None:
         """Start the job's command: without a shell if it needs none, and otherwise as `argv`, from `job_argv`."""
         actions = self._file_actions(with_input=True)
-        if self.job_starter:
-            argv = self.through_starter(argv)
-        elif self._direct:
-            self._variables[b"_"] = self._direct[0]
-            with suppress(OSError):  # such as a script without #!, which the shell can run
-                self.spawn(*self._direct, actions)
-                return
-        self._start(argv, actions)
+        opened: list[int] = []  # until the shell has started too, or a FIFO's reader would see its end
+        try:
+            if self.job_starter:
+                self._start(self.through_starter(argv), actions)
+            elif not (self._direct and self._start_directly(*self._direct, actions, opened)):
+                self._start(argv, actions)
+        finally:
+            for fd in opened:
+                os.close(fd)
+
+    def _start_directly(
+        self,
+        path: bytes,
+        argv: list[bytes],
+        redirections: list[Redirection],
+        actions: list[FileAction],
+        opened: list[int],
+    ) -> bool:
+        """Start a program without a shell, and return whether that worked. Descriptors to close go in `opened`."""
+        if redirections:
+            with self._account.impersonate():
+                more = self._monitor.run_interruptibly(partial(open_redirections, redirections, opened.append))
+            if more is None:
+                return False
+            actions = [*actions, *more]
+        self._variables[b"_"] = path
+        try:
+            self.spawn(path, argv, actions)
+        except OSError:  # such as a script without #!, which the shell can run
+            return False
+        return True
 
     def through_starter(self, argv: list[bytes]) -> list[bytes]:
         """The argv that has the job starter run `argv`.
@@ -159,13 +183,16 @@ class CommandSpawner:
                 why += f" The job runs in the image {self._program.container.image}."
             raise CannotStart(why, exit_code=exec_failure_code(error)) from None
 
-    def _find_direct_command(self) -> tuple[bytes, list[bytes]] | None:
-        """The program's path and argv, if the job's command needs no shell."""
+    def _find_direct_command(self) -> tuple[bytes, list[bytes], list[Redirection]] | None:
+        """The program's path, argv and redirections, if the job's command needs no shell."""
         context, program = self._context, self._program
         if context.script is None and program.pre_exec is None and program.login_shell is None:
-            argv = direct_argv(program.command, self._variables, context.settings.job_shell)
+            argv, redirections = direct_command(program.command, self._variables, context.settings.job_shell) or (
+                [],
+                [],
+            )
             if argv and (path := find_program(argv[0], self._variables[b"PATH"])):
-                return path, argv
+                return path, argv, redirections
         return None
 
     @property

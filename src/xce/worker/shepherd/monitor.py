@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from signal import NSIG, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR2, SIGXCPU
 from time import monotonic, process_time
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -19,6 +20,8 @@ from xce.worker.shepherd.connection import LauncherConnection
 from xce.worker.shepherd.job_controls import JobControls
 from xce.worker.shepherd.memory_series import MemoryRecorder
 from xce.worker.shepherd.process_tree import ProcessTree
+
+T = TypeVar("T")
 
 REPORT_INTERVAL = 2.0
 FIRST_SAMPLE = 0.05
@@ -168,11 +171,11 @@ class JobMonitor:
                 if self.term:
                     raise
 
-    def run_interruptibly(self, work: Callable[[], None]) -> None:
+    def run_interruptibly(self, work: Callable[[], T]) -> T:
         """Run work that may block, such as opening a FIFO. Raises SetupInterrupted if the job is ended meanwhile."""
         self._connection.set_alarm(self._poll_from_alarm)
         try:
-            work()
+            return work()
         finally:
             self._connection.set_alarm(None)
 
