@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from math import inf
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from msgspec import convert
 
@@ -47,16 +47,27 @@ class Client:
     """A client of the cluster that bsub would use.
 
     That is XCE_SERVER's, the machine's, or else your private cluster, which is started if need be.
-    Threads may share a client, and it needs no closing. A call that is under way when the daemon stops waits
-    `reconnect_timeout` seconds for another. By default that is 60, and a wait for jobs outlasts any outage of a shared
-    cluster.
+    Threads and forked processes may share a client. It keeps its connection to a private cluster between calls, and
+    needs no closing. A call that is under way when the daemon stops waits `reconnect_timeout` seconds for another. By
+    default that is 60, and a wait for jobs outlasts any outage of a shared cluster.
     """
 
     def __init__(self, *, reconnect_timeout: Seconds | None = None) -> None:
         self._connection = Connection(
             _RECONNECT_TIMEOUT if reconnect_timeout is None else seconds_in(reconnect_timeout),
             outlasts_outages=reconnect_timeout is None,
+            keep_alive=True,
         )
+
+    def close(self) -> None:
+        """Close the connection now, as the end of a `with` block does. A later call opens another."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def submit(
         self, command: Command | None = None, *, script: PathLike | None = None, **options: Unpack[Options]

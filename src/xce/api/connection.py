@@ -3,13 +3,16 @@
 import json
 import math
 import os
+import socket
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from typing import Any
 
+from xce.api.idle_channels import IdleChannels
 from xce.client import wire
 from xce.client.esub import HookRunner
 from xce.client.requests import ABOUT_JOBS
@@ -29,15 +32,27 @@ class Unreachable(XceError):
 
 
 class Connection:
-    """The route to one cluster. Each request opens its own socket, so threads may share this object."""
+    """The route to one cluster. Each request has a socket to itself, so threads may share this object."""
 
-    def __init__(self, timeout: float = 0, *, may_start: bool = True, outlasts_outages: bool = False) -> None:
-        """Bind to the cluster that the environment names now. `may_start` allows starting a private cluster."""
+    def __init__(
+        self, timeout: float = 0, *, may_start: bool = True, outlasts_outages: bool = False, keep_alive: bool = False
+    ) -> None:
+        """Bind to the cluster that the environment names now. `may_start` allows starting a private cluster.
+
+        With `keep_alive`, a socket to a private cluster stays open for the next request. One to a shared cluster never
+        does: it would keep its user's rights after the process has given them up.
+        """
         self._outlasts_outages = outlasts_outages  # in `wait`
         self._timeout, self._may_start = timeout, may_start
         self._birthmark: tuple[int, int] | None = None
         with _as_unreachable():
             self._site, self._home = wire.site_socket(), wire.private_home()
+        self._idle = IdleChannels(f"{self._home}/{wire.SOCKET_NAME}") if keep_alive and not self._site else None
+
+    def close(self) -> None:
+        """Close the idle sockets. A later request opens another."""
+        if self._idle:
+            self._idle.close()
 
     def wait(self, name: str, until: float = math.inf, /, *, is_waiting: bool, **arguments: object) -> Any:
         """As `ask`, for a request that waits for jobs. It outlasts a shared cluster's outage, and says so once.
@@ -68,7 +83,8 @@ class Connection:
 
         `is_waiting` marks the continuation of an earlier request, which must not restart a daemon after `xce down`.
         """
-        payload = json.dumps({"name": name, "arguments": arguments, "typed": True, "hooks": True}).encode()
+        envelope = {"name": name, "arguments": arguments, "typed": True, "hooks": True, "keep": bool(self._idle)}
+        payload = json.dumps(envelope).encode()
         if len(payload) > wire.MAX_FRAME:
             raise XceError(f"A request may have {wire.MAX_FRAME // 2**20} MiB; this one has {len(payload):,} bytes")
         may_start, is_reconnecting, disconnects = not is_waiting, is_waiting, 0
@@ -76,11 +92,8 @@ class Connection:
         hooks = HookRunner(_show)
         while disconnects < _MAX_DISCONNECTS:
             try:
-                with closing(
-                    self.connect(may_start=may_start, is_reconnecting=is_reconnecting, create=create)
-                ) as channel:
-                    channel.send(wire.REQUEST, payload)
-                    reply = json.loads(_receive_reply(channel, hooks))
+                connect = partial(self.connect, may_start=may_start, is_reconnecting=is_reconnecting, create=create)
+                reply = json.loads(self._exchange(payload, hooks, connect))
             except ClientError as error:
                 if str(error).startswith(wire.NO_LEADER):
                     if not is_reconnecting or time.monotonic() >= deadline:
@@ -104,6 +117,24 @@ class Connection:
                     return reply["result"]
                 raise error_from(reply["refusal"])
         raise Unreachable("The connection to the daemon was lost too many times")
+
+    def _exchange(self, payload: bytes, hooks: HookRunner, connect: Callable[[], Channel]) -> bytes:
+        """Send a request once, on an idle socket if the daemon still serves one, and return the reply."""
+        idle = self._idle
+        route = idle.route() if idle else None
+        while True:
+            kept = idle.take(route) if idle else None
+            channel, kind = kept or connect(), wire.RETRY
+            try:
+                if _send(channel, payload) or not kept:  # a new socket may hold the reason for its refusal
+                    kind, reply = _receive_reply(channel, hooks)
+            finally:
+                if kind == wire.KEPT_REPLY and idle and route:
+                    idle.put(channel, route)
+                else:
+                    channel.close()
+            if not (kept and kind == wire.RETRY):
+                return reply
 
     def connect(self, *, may_start: bool = True, is_reconnecting: bool = False, create: bool = True) -> Channel:
         deadline = time.monotonic() + self._timeout * is_reconnecting
@@ -132,7 +163,16 @@ class Connection:
             return start(self._home) if create or has_cluster(self._home) else connect_empty_cluster()
 
 
-def _receive_reply(channel: Channel, hooks: HookRunner) -> bytes:
+def _send(channel: Channel, payload: bytes) -> bool:
+    """Send a request. False if the daemon had closed the connection, and so cannot have served it."""
+    try:
+        channel.socket.sendall(wire.frame(wire.REQUEST, payload), socket.MSG_NOSIGNAL)
+    except ConnectionError:
+        return False
+    return True
+
+
+def _receive_reply(channel: Channel, hooks: HookRunner) -> tuple[bytes, bytes]:
     """Wait for a request's reply. Before it, the daemon may ask for the site's esubs to be run."""
     while True:
         kind, payload = channel.receive()
@@ -141,7 +181,7 @@ def _receive_reply(channel: Channel, hooks: HookRunner) -> bytes:
         elif kind == wire.ERR:
             _show(payload)
         else:
-            return payload
+            return kind, payload
 
 
 def _show(text: bytes) -> None:

@@ -42,6 +42,7 @@ LIST_HOOKS = b"l"  # a folder: answer with LSB_ESUB_METHOD and the names of its 
 RUN_HOOKS = b"h"  # JSON: esubs or epsubs to run; answer with their results
 EXIT = b"x"  # the exit code
 REPLY = b"j"  # JSON: the result of a REQUEST
+KEPT_REPLY = b"k"  # the same, and the connection takes another REQUEST. RETRY or a failed send means it was not served
 ERROR = b"!"  # the last frame of a failed command or request; also the client's reply to a failed READ or PEEK
 DENIED = b"D"  # why a TASK will never be served; to a JOB, the termination reason and why its client is gone
 RETRY = b"y"  # call again later. The payload says why, unless the daemon is only short of descriptors

@@ -11,7 +11,7 @@ from xce.api.options import encode_keywords
 from xce.model.spec import COMPILED_FIELDS, Request
 from xce.server.clients.connection import Caller
 from xce.server.rpc.context import Context
-from xce.server.rpc.dispatch import answer
+from xce.server.rpc.dispatch import Envelope, answer
 
 CALLER = {"scripts": ["#BSUB -R cs -n 3 -J s[1-2]\nwork\n"], "variables": [], "cwd": "/home/ann", "umask": 0o022}
 HOME = {"HOME": "/home/ann"}
@@ -48,7 +48,7 @@ def ask(sh, name, **arguments):
     journal = SimpleNamespace(submitted_as=lambda key: None)
     engine = SimpleNamespace(controller=controller, current=lambda: controller, journal=journal)
     context = UncommittedContext(SimpleNamespace(engine=engine, is_one_machine=True), Caller("ann", "login", "", False))
-    return json.loads(asyncio.run(answer(context, json.dumps({"name": name, "arguments": arguments}).encode())))
+    return json.loads(asyncio.run(answer(context, Envelope(name, json.loads(json.dumps(arguments))))))
 
 
 def submit(sh, row, name="submit_jobs", key="a"):

@@ -14,7 +14,7 @@ from xce.model.errors import NotPermitted, XceError
 from xce.protocol.requests import MAX_PERIOD, REQUESTS, Access, Retry
 from xce.server.clients.connection import Caller
 from xce.server.rpc.context import Context, handlers_in
-from xce.server.rpc.dispatch import HANDLERS, answer
+from xce.server.rpc.dispatch import HANDLERS, answer, read_envelope
 
 
 async def echo(context, request):
@@ -27,7 +27,7 @@ def ask(user, name, *, may_wait=True, typed=False, **arguments):
     service = SimpleNamespace(engine=SimpleNamespace(controller=SimpleNamespace(config=config)))
     payload = json.dumps({"name": name, "arguments": arguments, "typed": typed}).encode()
     context, handlers = Context(service, Caller(user, "n1", "", False)), dict.fromkeys(HANDLERS, echo)
-    return json.loads(asyncio.run(answer(context, payload, handlers, may_wait=may_wait)))
+    return json.loads(asyncio.run(answer(context, read_envelope(payload), handlers, may_wait=may_wait)))
 
 
 def named(**rule):

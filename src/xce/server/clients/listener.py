@@ -11,9 +11,10 @@ from xce.model.errors import XceError
 from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.command_runner import CommandRunner
 from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Caller, Connection, ConnectionClosed, RetryLater
+from xce.server.clients.keep_alive import KeepAlive
 from xce.server.licences.poller import poll_licence_servers
 from xce.server.rpc.context import Context, Handlers
-from xce.server.rpc.dispatch import HANDLERS, answer
+from xce.server.rpc.dispatch import HANDLERS, answer, read_envelope
 from xce.server.service import Service
 
 log = logging.getLogger("xce")
@@ -26,13 +27,14 @@ async def serve(service: Service) -> AsyncIterator[None]:
     tasks.add(asyncio.create_task(poll_licence_servers(service.engine, service.home.path)))
     tasks.add(asyncio.create_task(service.interactive_relay.run()))
     owner = Caller(service.user, service.machine.name, str(service.home.conf_dir), is_daemon=True)
+    keep_alive = KeepAlive(service.stopping)
 
     def on_open(connection: Connection) -> None:
         if connection.uid != os.geteuid():
             connection.post(wire.ERROR, f"This is the private cluster of {service.user}".encode())
             connection.close()
             return
-        task = asyncio.create_task(serve_connection(service, connection, owner))
+        task = asyncio.create_task(serve_connection(service, connection, owner, keep_alive=keep_alive))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
@@ -51,11 +53,15 @@ async def serve(service: Service) -> AsyncIterator[None]:
 
 
 async def serve_connection(
-    service: Service, connection: Connection, caller: Caller, handlers: Handlers = HANDLERS
+    service: Service,
+    connection: Connection,
+    caller: Caller,
+    handlers: Handlers = HANDLERS,
+    keep_alive: KeepAlive | None = None,
 ) -> None:
     """Serve one connection to its end. An error is sent to the client."""
     try:
-        await _dispatch(service, connection, caller, handlers)
+        await _dispatch(service, connection, caller, handlers, keep_alive)
     except (ConnectionClosed, TimeoutError):
         pass
     except RetryLater as why:
@@ -73,24 +79,38 @@ async def serve_connection(
         connection.close()
 
 
-async def _dispatch(service: Service, connection: Connection, caller: Caller, handlers: Handlers) -> None:
+async def _dispatch(
+    service: Service, connection: Connection, caller: Caller, handlers: Handlers, keep_alive: KeepAlive | None
+) -> None:
     async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
         kind, payload = await connection.receive(wire.FIRST_FRAMES + wire.LOW_ON_FDS)
         if kind == wire.LOW_ON_FDS:
             connection.is_crowded = True
             kind, payload = await connection.receive(wire.FIRST_FRAMES)
-    if kind in (wire.CALL, wire.REQUEST):
-        await service.unix_groups.wait_for_user(caller.user)
     if kind == wire.CALL:
+        await service.unix_groups.wait_for_user(caller.user)
         await CommandRunner(service, connection, caller, payload).run()
     elif kind == wire.REQUEST:
-        reply = await answer(
-            Context(service, caller, connection), payload, handlers, may_wait=not connection.is_crowded
-        )
-        connection.post(wire.REPLY, reply)
+        await _serve_requests(Context(service, caller, connection), connection, payload, handlers, keep_alive)
     elif kind == wire.TASK:
         await service.task_relay.serve_client(connection, caller, payload)
     elif kind == wire.SHEPHERD:
         await service.task_relay.serve_shepherd(connection, caller, payload)
     else:
         await service.interactive_relay.serve_job(connection, caller, payload)
+
+
+async def _serve_requests(
+    context: Context, connection: Connection, payload: bytes | None, handlers: Handlers, keep_alive: KeepAlive | None
+) -> None:
+    """Answer a request, and any more for which the connection is kept."""
+    while payload is not None:
+        await context.service.unix_groups.wait_for_user(context.user)
+        envelope = read_envelope(payload)
+        reply = await answer(context, envelope, handlers, may_wait=not connection.is_crowded)
+        if keep_alive is None or not envelope.keep or connection.is_crowded:
+            connection.post(wire.REPLY, reply)
+            return
+        await connection.send(wire.KEPT_REPLY, reply)
+        del payload, envelope, reply  # they may be large
+        payload = await keep_alive.next_request(connection)

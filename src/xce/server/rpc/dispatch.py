@@ -17,22 +17,30 @@ HANDLERS = handlers_in(daemon, events, explain, exports, jobs, owners, rerun, su
 _MAX_PAUSE = 1.0  # seconds
 
 
-class _Envelope(msgspec.Struct):
+class Envelope(msgspec.Struct):
+    """A request as it is sent, with what its client can do."""
+
     name: str
     arguments: dict[str, Any] = {}
     typed: bool = False  # the reply is {"result": ...}, or {"refusal": ...} as `encode_error` gives it
     hooks: bool = False  # the client runs esubs when it is asked to
+    keep: bool = False  # the client would send its next request on the same connection
 
 
-async def answer(context: Context, payload: bytes, handlers: Handlers = HANDLERS, *, may_wait: bool = True) -> bytes:
+def read_envelope(payload: bytes) -> Envelope:
+    try:
+        return msgspec.json.decode(payload, type=Envelope)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise XceError(f"The request cannot be read: {error}") from None
+
+
+async def answer(
+    context: Context, envelope: Envelope, handlers: Handlers = HANDLERS, *, may_wait: bool = True
+) -> bytes:
     """Return the reply to one request.
 
     Unless `may_wait`, a long poll is answered at once, and its typed reply tells the client how long to "pause".
     """
-    try:
-        envelope = msgspec.json.decode(payload, type=_Envelope)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise XceError(f"The request cannot be read: {error}") from None
     kind = REQUESTS.get(envelope.name)
     if kind is None or kind.arguments not in handlers:
         raise XceError(f"The daemon has no request {envelope.name[:40]!a}. If XCE was upgraded, restart it")
