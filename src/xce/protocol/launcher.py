@@ -37,6 +37,7 @@ class Settings(Struct, frozen=True, tag="Settings"):
     confine_jobs: bool = False
     gpu_devices: dict[str, tuple[tuple[int, int], ...]] = {}  # each GPU's major and minor numbers, for confine_jobs
     commands: tuple[str, ...] = ()  # bsub and the rest, which a container gets too
+    result_window: float = 0  # seconds after a job's start for which its result may wait for others
 
 
 class Environment(Struct, frozen=True, tag="Environment"):

@@ -19,6 +19,7 @@ from xce.worker.probes.report_script import ReportScript
 USAGE_INTERVAL = 30  # seconds between two reports on a job whose memory is steady
 _MEMORY_CHANGE = 0.1
 _ALLOCATION_FAILURE_DELAY = 5
+_RESULT_WINDOW = 0.02  # see `xce.worker.launcher.result_batch`
 
 
 class JobRelay:
@@ -58,7 +59,7 @@ class JobRelay:
     def _for_this_node(self, settings: Settings) -> Settings:
         node = self._node
         environment = {**settings.environment, b"XCE_SERVER": os.fsencode(node.socket)}
-        settings = replace(settings, host=node.name, environment=environment)
+        settings = replace(settings, host=node.name, environment=environment, result_window=_RESULT_WINDOW)
         return replace(settings, daemon_socket=node.socket, lease=node.host_lease)
 
     def _forward(self, reports: list[Report]) -> None:

@@ -6,6 +6,7 @@ shepherds keep running, and the next launcher adopts them.
 - `server`: the main loop. It takes `Start` messages and orders from the daemon, and sends reports back.
 - `pool`: forks, reuses and adopts shepherds. A job's launch continues in `xce.worker.shepherd`.
 - `log`: records running jobs and unacknowledged results, so that a restart neither loses nor repeats a job.
+- `result_batch`: lets the results of very short jobs wait for each other.
 - `headroom`: delays jobs while descriptors or processes are short.
 - `cleanup`: kills and removes what a dead shepherd left.
 - `poller`: the event loop.

@@ -34,6 +34,7 @@ from xce.worker.launcher.headroom import RETRY_INTERVAL
 from xce.worker.launcher.log import Assigned, LauncherLog
 from xce.worker.launcher.poller import Poller
 from xce.worker.launcher.pool import NoCapacity, ShepherdPool
+from xce.worker.launcher.result_batch import ResultBatch
 from xce.worker.os import cgroups, sockets
 from xce.worker.os.accounts import own_account
 from xce.worker.os.enforcement import Enforcement
@@ -71,6 +72,7 @@ class Launcher:
         self._enforcement = Enforcement.of(hierarchy)
         self._enforcement.save(files)
         self._job_log = LauncherLog(files)
+        self._batch = ResultBatch()
         self._poller = Poller()
         self._pool = ShepherdPool(files, os.urandom(4).hex(), hierarchy, self._poller, self._report)
         self._daemon: Channel[Downward] | None = None
@@ -101,8 +103,13 @@ class Launcher:
                 if deleted or self._job_log.save_for_successor() or not self._job_log.results:
                     return
                 self._disconnect()  # the disk is full: hold the results until a daemon comes or there is room
-            is_timed = self._waiting or not has_daemon
-            self._poller.turn(min(timeout or RETRY_INTERVAL, RETRY_INTERVAL) if is_timed else timeout)
+            if self._waiting or not has_daemon:
+                timeout = min(timeout or RETRY_INTERVAL, RETRY_INTERVAL)
+            if delay := self._batch.delay(monotonic()):
+                timeout = min(timeout or delay, delay)
+            elif delay == 0 and self._daemon:
+                self._poller.flush_later(self._daemon)
+            self._poller.turn(timeout)
 
     def _reap(self) -> None:
         with suppress(BlockingIOError):
@@ -196,6 +203,7 @@ class Launcher:
                 return
             del self._waiting[start.attempt]
             self._job_log.record(Assigned(start.attempt, shepherd))
+            self._batch.note_start(start.attempt, monotonic(), self._settings.result_window)
             channel.put_start(start, environment, script)
             for order in orders:
                 self._pool.forward(order)
@@ -225,12 +233,14 @@ class Launcher:
             self._poller.watch(self._listener.fileno(), self._accept)
 
     def _report(self, report: Report) -> None:
+        daemon = self._daemon if self._greeted else None
         if isinstance(report, Ended):
             self._job_log.record(report)
-        elif self._daemon and len(self._daemon.unsent) > _BACKLOG:
-            return
-        if self._daemon and self._greeted:
-            self._poller.send(self._daemon, report)
+            self._batch.note_result(report.attempt)
+            if daemon:
+                daemon.put(report)
+        elif daemon and len(daemon.unsent) <= _BACKLOG:
+            self._poller.send(daemon, report)
 
     def _end_all_jobs(self) -> None:
         """End every job after the cluster's folder was deleted, since nobody can stop them or collect their results."""

@@ -1,0 +1,36 @@
+"""Decides when the launcher sends results, so that very short jobs that ran together are reported together.
+
+In a shared cluster every message wakes the agent, one or two NATS servers and the leader, which costs about as much CPU
+time as running a short job.
+"""
+
+from math import inf
+
+from xce.model.orders import AttemptId
+
+
+class ResultBatch:
+    """A job is *new* for `window` seconds after its start. Its result waits while it and a running job are both new.
+
+    So the result of a job that runs alone, or for longer than the window, is never delayed.
+    """
+
+    def __init__(self) -> None:
+        self._new_until: dict[AttemptId, float] = {}  # of the running jobs, the latest last
+        self._due = inf  # when the first of the waiting results' jobs is no longer new
+
+    def note_start(self, attempt: AttemptId, now: float, window: float) -> None:
+        self._new_until[attempt] = now + window
+
+    def note_result(self, attempt: AttemptId) -> None:
+        self._due = min(self._due, self._new_until.pop(attempt, -inf))
+
+    def delay(self, now: float) -> float | None:
+        """Return the seconds for which the results wait yet, or None if there are none. After 0, they count as sent."""
+        if self._due == inf:
+            return None
+        delay = min(self._due, next(reversed(self._new_until.values()), -inf)) - now
+        if delay > 0:
+            return delay
+        self._due = inf
+        return 0
