@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import signal
+import sqlite3
 import threading
 from contextlib import ExitStack, closing, suppress
 
@@ -23,7 +24,10 @@ from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
 from xce.cluster.replication.streams import Fenced, FencedLog, NoStream
 from xce.cluster.transport.bus import Bus, Unreachable
-from xce.model.changes import Changes
+from xce.model.changes import Changes, PastUse
+from xce.model.job import Job, State
+from xce.model.prediction import StoredGroup
+from xce.model.spec import JobSpec, Program, Request
 from xce.worker.os.locks import LockFile
 
 
@@ -95,6 +99,41 @@ def test_a_deposed_leader_commits_nothing_and_forgets_what_it_had_staged(on_new_
         await write(new, "b")
         old.close()
         assert written(await bench.replica("old")) == written(new) == ["a", "b"]
+
+    on_new_streams(scenario)
+
+
+def test_a_standby_that_applies_many_records_at_once_has_the_leaders_rows(on_new_streams):
+    dice, spec = random.Random(1), JobSpec(Request("ann", "normal"), Program(b"true", b"/"))
+
+    def some(make):
+        return [make(dice.randrange(1, 12)) for _ in range(dice.randrange(4))]
+
+    def changes():
+        return Changes(
+            some(lambda id: Job(id, spec, dice.random(), state=dice.choice([State.PEND, State.RUN, State.DONE]))),
+            revived=some(lambda id: (id, 0)),
+            dropped=some(lambda id: (id, 0)),
+            past_use=some(
+                lambda number: PastUse(f"p{number % 2}", f"g{number % 3}", f"u{number // 6}", dice.random(), 0)
+            ),
+            predictions=some(
+                lambda number: StoredGroup(f"u{number % 2}", number // 2, dice.choice([None, b"1", b"2"]))
+            ),
+        )
+
+    def rows(replica):
+        with closing(sqlite3.connect(replica.journal.path)) as database:
+            return list(database.iterdump())
+
+    async def scenario(bench):
+        leader, standby = await bench.leader("leader"), await bench.replica("standby")
+        for count in (1, 2, 3, 5, 8, 13, 21, 34):
+            for _ in range(count):
+                leader.stage(Record(changes()))
+                await leader.commit()
+            await standby.catch_up()
+            assert rows(standby) == rows(leader)
 
     on_new_streams(scenario)
 

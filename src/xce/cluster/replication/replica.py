@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from xce.cluster.replication.snapshots import Snapshots
 from xce.cluster.replication.streams import FencedLog
 from xce.cluster.transport.bus import Bus
 from xce.journal import Journal, copy_journal, set_aside
+from xce.model.changes import Changes
+from xce.model.job import FINISHED
 
 log = logging.getLogger("xce")
 
@@ -24,6 +26,21 @@ _READ_AHEAD = 32
 def position_of(journal: Journal) -> Position | None:
     stored = journal.facts(POSITION).get(POSITION)
     return msgpack.decode(stored, type=Position) if stored else None
+
+
+def _drop_overwritten(commits: list[Changes]) -> None:
+    """Remove from each commit the rows that a later one replaces, such as a short job's while it ran."""
+    jobs: set[Hashable] = set()
+    groups: set[Hashable] = set()
+    users: set[Hashable] = set()
+    for changes in reversed(commits):
+        latest = {job.key: job for job in changes.jobs}
+        changes.jobs = [job for key, job in latest.items() if key not in jobs or job.state in FINISHED]
+        changes.predictions = [each for each in changes.predictions if (each.user, each.key) not in groups]
+        changes.past_use = [each for each in changes.past_use if (each.project, each.group, each.user) not in users]
+        jobs.update(latest)
+        groups.update((each.user, each.key) for each in changes.predictions)
+        users.update((each.project, each.group, each.user) for each in changes.past_use)
 
 
 class Replica:
@@ -61,12 +78,19 @@ class Replica:
             self._apply(await asyncio.gather(*map(self._log.read, wanted)))
 
     def _apply(self, messages: list[bytes | None]) -> None:
+        records: list[Record] = []
         try:
             for message in messages:
                 if message is None:
                     raise BrokenChain(f"Message {self.position.sequence + 1} is missing from the stream")
                 if record := self._reader.take(message):
-                    self._store(record, self.position)
+                    records.append(record)
+                    position = self.position
+            _drop_overwritten([record.changes for record in records])
+            for record in records[:-1]:
+                self.journal.stage(record.changes, record.facts)
+            if records:
+                self._store(records[-1], position)
             self.journal.commit_staged()
         except BaseException:
             self.close()
