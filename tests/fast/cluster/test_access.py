@@ -175,7 +175,7 @@ def test_a_connection_that_was_closed_twice_can_be_abandoned(site, monkeypatch):
         transport = client._transport._io_writer.transport
         transport._ssl_protocol = None  # what a second close does there
         monkeypatch.setattr(type(transport), "abort", abort_as_in_python_3_11_2)
-        bus.abandon(client)
+        client.abandon()
         assert not client.is_connected
 
     asyncio.run(scenario())

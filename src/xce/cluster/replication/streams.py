@@ -12,7 +12,6 @@ from nats.errors import Error as NatsError
 from nats.js import JetStreamContext, api
 from nats.js.errors import APIError, NoStreamResponseError
 
-from xce.cluster.tasks import heeding_cancellation
 from xce.cluster.transport.bus import Bus, Unreachable
 from xce.cluster.transport.subjects import Stream
 from xce.model.errors import XceError
@@ -185,9 +184,8 @@ class FencedLog:
     async def _jetstream(self) -> AsyncIterator[JetStreamContext]:
         self._bus.expect_answer(_SERVER_TIMEOUT)
         try:
-            with heeding_cancellation():
-                async with asyncio.timeout(TIMEOUT):
-                    yield self._bus.client.jetstream(timeout=2 * TIMEOUT)
+            async with asyncio.timeout(TIMEOUT):
+                yield self._bus.client.streams
             self._bus.note_answer()
         except APIError as error:
             if error.err_code == _NO_STREAM:

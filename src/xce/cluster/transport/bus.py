@@ -7,20 +7,17 @@ it is turned off: a failed connection is discarded with its unsent messages, and
 import asyncio
 import logging
 import random
-import re
 import ssl
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import cycle
 
-from nats.aio.client import Client
-from nats.aio.msg import Msg
-from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 
 from xce.cluster.node import Node
 from xce.cluster.tasks import heeding_cancellation
+from xce.cluster.transport.direct_client import DirectClient, Listener
 from xce.model.errors import ConfigError, XceError
 from xce.util.backoff import Backoff
 
@@ -36,15 +33,9 @@ _CONNECT_TIMEOUT = 3
 _PING_INTERVAL = 1
 _MISSED_PINGS = 3
 
-Listener = Callable[[str, bytes], None]
-
 
 class Unreachable(XceError):
     """NATS did not answer. The operation may or may not have taken effect."""
-
-
-def server_version(client: Client) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", client._server_info.get("version", ""))[:3]))
 
 
 def tls_context(node: Node) -> ssl.SSLContext:
@@ -58,9 +49,9 @@ def tls_context(node: Node) -> ssl.SSLContext:
 
 async def connect(
     node: Node, url: str, on_lost: Callable[[], None] = lambda: None, ping_interval: float = _PING_INTERVAL
-) -> Client:
+) -> DirectClient:
     """Connect to one server, without retrying. Raises Unreachable with the cause."""
-    client, context, connecting = Client(), tls_context(node), True
+    client, context, connecting = DirectClient(), tls_context(node), True
 
     async def on_error(error: Exception) -> None:
         if connecting:  # the library would hide the cause, and dial again
@@ -85,32 +76,22 @@ async def connect(
                 closed_cb=on_closed,
             )
     except BaseException as error:
-        abandon(client)
+        client.abandon()
         if isinstance(error, (NatsError, OSError, TimeoutError, EOFError)):
             raise Unreachable(f"Cannot connect to NATS at {url}: {str(error) or 'it does not answer'}") from None
         raise
     finally:
         connecting = False
-    if (version := server_version(client)) < OLDEST_SERVER:
-        abandon(client)
+    if (version := client.server_version) < OLDEST_SERVER:
+        client.abandon()
         found, oldest = (".".join(map(str, numbers)) for numbers in (version, OLDEST_SERVER))
         raise Unreachable(f"NATS at {url} is version {found}, and XCE needs {oldest} or later")
     if client.max_payload < LEAST_MAX_PAYLOAD:
-        abandon(client)
+        client.abandon()
         raise Unreachable(
             f"NATS at {url} has a max_payload of {client.max_payload:,} bytes, and XCE needs {LEAST_MAX_PAYLOAD:,}"
         )
     return client
-
-
-def abandon(client: Client) -> None:
-    """Abort the socket without a TLS shutdown, which a silent server would never answer. The library cleans up."""
-    writer = getattr(client._transport, "_io_writer", None)
-    if writer:
-        with suppress(AttributeError):  # of a transport that was closed twice, in Debian 12's Python 3.11.2
-            writer.transport.abort()
-    for subscription in client._subs.values():  # the library leaks these if it had unsent data
-        subscription._stop_processing()
 
 
 class Bus:
@@ -120,14 +101,12 @@ class Bus:
         self.node = node
         self.problem: str | None = "Not yet connected to NATS"
         self._ping_interval = ping_interval
-        self._client: Client | None = None
+        self._client: DirectClient | None = None
         self._listeners: dict[str, Listener] = {}
-        self._outbox: list[tuple[str, bytes]] = []
-        self._has_work = asyncio.Event()
         self._waiting_since: float | None = None
 
     @property
-    def client(self) -> Client:
+    def client(self) -> DirectClient:
         if self._client is None or not self._client.is_connected:
             raise Unreachable(self.problem or "The connection to NATS was lost")
         return self._client
@@ -138,12 +117,12 @@ class Bus:
             self._listeners[subject] = listener
         else:
             self._listeners.pop(subject, None)
-        self._has_work.set()
+        if self._client:
+            self._client.listen(subject, listener)
 
     def send(self, subject: str, payload: bytes) -> None:
         if self._client:
-            self._outbox.append((subject, payload))
-            self._has_work.set()
+            self._client.send(subject, payload)
 
     def expect_answer(self, timeout: float) -> None:
         """Note that an answer is due, and change servers if it is overdue: a partitioned one still answers pings."""
@@ -155,7 +134,7 @@ class Bus:
     def change_server(self) -> None:
         if self._client and len(self.node.settings.servers) > 1:
             log.info("No answer through this NATS server; trying another")
-            abandon(self._client)
+            self._client.abandon()
             self._client = None
 
     def note_answer(self) -> None:
@@ -165,9 +144,10 @@ class Bus:
         """Stay connected, trying the servers in turn."""
         backoff, logged = Backoff(0.05, 1, factor=1.2), set()
         for url in self._servers_in_turn():
+            lost = asyncio.Event()
             try:
                 with heeding_cancellation():
-                    client = await connect(self.node, url, self._has_work.set, self._ping_interval)
+                    client = await connect(self.node, url, lost.set, self._ping_interval)
             except Unreachable as error:
                 self.problem = str(error)
                 if self.problem not in logged:
@@ -180,11 +160,10 @@ class Bus:
             backoff.reset()
             self.note_answer()
             try:
-                await self._serve(client)
+                await self._serve(client, lost)
             finally:
                 self._client, self.problem = None, f"The connection to NATS at {url} was lost"
-                self._outbox.clear()
-                abandon(client)
+                client.abandon()
             log.warning("%s", self.problem)
 
     def _servers_in_turn(self) -> Iterator[str]:
@@ -196,34 +175,10 @@ class Bus:
                     break
                 yield url
 
-    async def _serve(self, client: Client) -> None:
-        pump = asyncio.create_task(self._pump(client))
-        try:
-            while client.is_connected and not pump.done():  # the pump itself may be stuck in a write
-                await asyncio.wait([pump], timeout=self._ping_interval / 2)
-        finally:
-            pump.cancel()
-
-    async def _pump(self, client: Client) -> None:
-        subscriptions: dict[str, Subscription] = {}
-        with suppress(NatsError, OSError):
-            while client.is_connected:
-                self._has_work.clear()
-                for subject in self._listeners.keys() - subscriptions.keys():
-                    subscriptions[subject] = await client.subscribe(subject, cb=self._receiver(subject))
-                for subject in subscriptions.keys() - self._listeners.keys():
-                    await subscriptions.pop(subject).unsubscribe()
-                outbox, self._outbox = self._outbox, []
-                for subject, payload in outbox:
-                    await client.publish(subject, payload)
-                await self._has_work.wait()
-
-    def _receiver(self, pattern: str) -> Callable[[Msg], Coroutine[None, None, None]]:
-        async def receive(message: Msg) -> None:
-            if listener := self._listeners.get(pattern):
-                try:
-                    listener(message.subject, message.data)
-                except Exception:
-                    log.exception("A message on %s could not be handled", message.subject)
-
-        return receive
+    async def _serve(self, client: DirectClient, lost: asyncio.Event) -> None:
+        for subject, listener in self._listeners.items():
+            client.listen(subject, listener)
+        while client.is_connected:  # the library reports a loss only after a shutdown, which may hang
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._ping_interval / 2):
+                    await lost.wait()

@@ -67,7 +67,7 @@ class Bus:
     problem = None
 
     def __init__(self, node, *_):
-        self.node, self.client = node, self
+        self.node, self.client, self.streams = node, self, self
         self._network = here().machine.world.network
 
     def listen(self, subject, listener):
@@ -88,9 +88,6 @@ class Bus:
 
     async def run(self):
         await asyncio.Future()
-
-    def jetstream(self, timeout):
-        return self
 
     def __getattr__(self, name):
         method = getattr(self._network.streams, name)

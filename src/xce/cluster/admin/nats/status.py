@@ -65,7 +65,7 @@ async def _survey(node: Node, settings: bool) -> Survey:
         except bus.Unreachable as error:
             found.failures[url] = str(error)
         else:
-            found.versions[url] = bus.server_version(client)
+            found.versions[url] = client.server_version
 
     await asyncio.gather(*map(reach, node.settings.servers))
     if clients and "controller" in node.roles:
