@@ -351,10 +351,13 @@ class SpecInterner:
             self._values.clear()
         intern, program = self._values.setdefault, spec.program
         force_setattr(spec, "request", intern(spec.request, spec.request))
-        force_setattr(spec, "from_host", intern(spec.from_host, spec.from_host))
-        force_setattr(spec, "inherited", intern(spec.inherited, spec.inherited))
         force_setattr(program, "submit_dir", intern(program.submit_dir, program.submit_dir))
-        force_setattr(program, "environment", intern(program.environment, program.environment))
+        if spec.from_host:
+            force_setattr(spec, "from_host", intern(spec.from_host, spec.from_host))
+        if spec.inherited:
+            force_setattr(spec, "inherited", intern(spec.inherited, spec.inherited))
+        if program.environment:
+            force_setattr(program, "environment", intern(program.environment, program.environment))
         if program.stdout:
             force_setattr(program, "stdout", intern(program.stdout, program.stdout))
         if program.script:

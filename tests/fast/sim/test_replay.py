@@ -68,6 +68,19 @@ def test_kth_gives_the_published_slowdown(xce, shared_data):
     assert (facts["jobs"], facts["mean_wait"], facts["mean_bsld"], facts["max_wait"]) == (28467, 6837.49, 92.73, 262194)
 
 
+@pytest.mark.parametrize(
+    ("settings", "first"),
+    [("", "heavy"), ('[cluster]\npicker = "fairshare"', "light"), ('[queues.normal]\npicker = "fairshare"', "light")],
+)
+def test_past_use_counts_wherever_the_picker_is_fair_share(tmp_path, settings, first):
+    (tmp_path / "xce.toml").write_text(settings)
+    workload = Workload("made up", procs=1)
+    jobs = [(0, "heavy"), (1, "heavy"), (2, "light")]
+    workload.arrivals.extend(Arrival(str(submit), submit, 3600, 1, None, user) for submit, user in jobs)
+    done = run_replay(workload, set_up(workload, load_config(tmp_path / "xce.toml")), keep_results=True)
+    assert [result.user for result in done.results if result.start == 3600] == [first]
+
+
 def test_figures_and_starts(xce):
     facts = xce("sim", "run", LOGS / "jobs.swf", "--json", "--starts", "starts")
     assert Path("starts").read_text() == "1 0\n2 3600\n3 120\n4 5400\n5 1200\n"

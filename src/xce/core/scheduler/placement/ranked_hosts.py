@@ -36,6 +36,8 @@ class RankedHosts:
     def at(self, place: int) -> int | None:
         """The host at this rank, from 0, or None if only `best_of` can tell. Ask for the ranks in turn."""
         ranking, short = self._ranking, self._short
+        if len(ranking.score_of) == 1 and self._penalty is None:  # a private cluster has nothing to rank
+            return None if place else 0
         if ranking.stale:
             ranking.refresh()
         if self._rises != ranking.rises:
