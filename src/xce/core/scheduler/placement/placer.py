@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from xce.core.scheduler.diagnostics.pending_reasons import diagnose
 from xce.core.scheduler.diagnostics.trace import Recorder
-from xce.core.scheduler.placement.first_plan import FirstPlan
+from xce.core.scheduler.placement.first_plan import fast_path
 from xce.core.scheduler.placement.ranked_hosts import RankedHostSets
 from xce.core.scheduler.placement.runner import Attempt
 from xce.core.scheduler.placement.scoring import Ranking
@@ -43,7 +43,7 @@ class Placer:
         filter_ledger = filter_ledger or ledger
         if compiled.first_plan and open_alternatives and self.caching and not trace and not cancelled:
             if compiled.fast_path is None:
-                compiled.fast_path = FirstPlan(self._ledgers, self._ranked_hosts.of(compiled.terms[0]), compiled)
+                compiled.fast_path = fast_path(self._ledgers, self._ranked_hosts.of(compiled.terms[0]), compiled)
             if found := compiled.fast_path.place(ledger, filter_ledger):
                 return found
         return Attempt(self._ledgers, self._ranking, compiled, ledger, filter_ledger, trace, cancelled).run(

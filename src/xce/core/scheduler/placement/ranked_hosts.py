@@ -10,8 +10,9 @@ from xce.core.scheduler.request.compiled import CompiledTerm
 from xce.core.scheduler.resources.hosts import Floats, Mask
 from xce.resreq.tree import OrderKey
 
-SHORTLIST = 256  # hosts; a cluster that has no more needs none
+SHORTLIST = 512  # hosts; a cluster with no more hosts needs none
 SEARCHES_BEFORE_SHORTLIST = 16  # making one costs about as much as this many passes
+_SAMPLED = 16  # one host in so many
 
 _Rank = tuple[float, int]  # a host's score, negated, and its id: the least is the best
 
@@ -68,19 +69,21 @@ class RankedHosts:
         scores = self._ranking.scores(self._order, self._avoided)
         if self._penalty is not None:
             scores = scores + self._penalty
-        self._searches += 1
-        is_worth_it = self._searches > SEARCHES_BEFORE_SHORTLIST and len(scores) > SHORTLIST
-        if is_worth_it and not self._order and self._avoided is None:
-            self._make_shortlist(scores)
+        if len(scores) > SHORTLIST and not self._order and self._avoided is None:
+            self._searches += 1
+            if self._searches > SEARCHES_BEFORE_SHORTLIST:
+                self._make_shortlist(scores)
         host = int(scores.argmax())
         return None if self._penalty is not None and self._penalty[host] else host
 
     def _make_shortlist(self, scores: Floats) -> None:
-        least = np.partition(scores, -SHORTLIST)[-SHORTLIST]
+        """List the hosts above a score that is estimated from a sample, since selecting exactly is slow with ties."""
+        least = float(np.sort(scores[::_SAMPLED])[-SHORTLIST // _SAMPLED])
         hosts = (scores > least if least == -np.inf else scores >= least).nonzero()[0]
-        hosts = hosts[np.argsort(-scores[hosts], kind="stable")[:SHORTLIST]]
-        self._short += zip((-scores[hosts]).tolist(), hosts.tolist(), strict=True)
-        self._last = self._short[-1] if self._short else self._last
+        negated = -scores[hosts]
+        best = negated.argsort(kind="stable")[:SHORTLIST]
+        self._short += zip(negated[best].tolist(), hosts[best].tolist(), strict=True)
+        self._last = self._short[-1] if len(hosts) > SHORTLIST else (-least, len(scores))
 
 
 class RankedHostSets:

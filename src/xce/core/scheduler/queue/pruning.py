@@ -4,7 +4,7 @@ A class is skipped only if it can neither start nor get a reservation, so the de
 """
 
 import math
-from heapq import heapify, heappop, heappush
+from heapq import heapify, heappop, heappush, heapreplace
 
 from xce.core.scheduler.advance_reservations.calendar import EVERY_JOB
 from xce.core.scheduler.backfill.policy import Backfill
@@ -69,17 +69,17 @@ class Pruner:
     def _walk(self, index: ClassIndex, group: list[SortedRows]) -> JobSequence:
         """One group's jobs. After each that changes nothing, its profile skips to the next class that could fit."""
         # Each profile's next class, with its rows; and the later jobs of classes already seen, without rows.
-        heap: list[tuple[Key, RequestClass, SortedRows | None, int]] = [
-            (rows.first[0], rows.first[2], rows, 0) for rows in group
-        ]
+        heap = [_heap_item(rows.first[0], rows.first[2], rows, 0) for rows in group]
         heapify(heap)
         skipping: dict[SortedRows, tuple[int, ...]] = {}  # each with the `_basis` on which classes were skipped
         position: Key = ()
         while heap:
-            key, request_class, rows, at = heappop(heap)
-            position, version = max(position, key), self._running_jobs.version
-            if (next_at := (yield request_class, at)) is not None:
-                heappush(heap, (index.key(request_class, next_at, self._now), request_class, None, next_at))
+            key, request_class, rows, at = heap[0][-1]
+            position, version = key if key > position else position, self._running_jobs.version
+            if (at := (yield request_class, at)) is None:
+                heappop(heap)
+            else:
+                heapreplace(heap, _heap_item(index.key(request_class, at, self._now), request_class, None, at))
             has_changed = self._running_jobs.version != version
             if rows:
                 skipping.pop(rows, None)
@@ -90,14 +90,21 @@ class Pruner:
                         self._note_skip(rows.profile)
                         skipping[rows] = self._basis(rows.profile)
                 if row:
-                    heappush(heap, (row[0], row[2], rows, 0))
-            if has_changed and (outdated := [r for r, basis in skipping.items() if basis != self._basis(r.profile)]):
-                for each in outdated:
-                    del skipping[each]
-                undone = set(outdated)
-                heap = [item for item in heap if item[2] not in undone]
-                heap += [(row[0], row[2], each, 0) for each in outdated if (row := each.after(position))]
-                heapify(heap)
+                    heappush(heap, _heap_item(row[0], row[2], rows, 0))
+            if skipping and has_changed:
+                heap = self._undo_skips(heap, skipping, position)
+
+    def _undo_skips(self, heap: list[Key], skipping: dict[SortedRows, tuple[int, ...]], position: Key) -> list[Key]:
+        """Take the profiles that were skipped on an outdated basis back to `position`."""
+        outdated = [rows for rows, basis in skipping.items() if basis != self._basis(rows.profile)]
+        if outdated:
+            for rows in outdated:
+                del skipping[rows]
+            undone = set(outdated)
+            heap = [item for item in heap if item[-1][2] not in undone]
+            heap += [_heap_item(row[0], row[2], rows, 0) for rows in outdated if (row := rows.after(position))]
+            heapify(heap)
+        return heap
 
     def _note_skip(self, profile: Profile) -> None:
         result, reservations = self._result, self._backfill.reservations
@@ -217,3 +224,8 @@ class Pruner:
         if calendar.is_in_use and compiled and calendar.stops(compiled, request_class.request, self._now):
             return calendar.cause(request_class.request, self._now)
         return Code.RESERVED if self._result.skipped_reserved else Code.SLOTS
+
+
+def _heap_item(key: Key, request_class: RequestClass, rows: SortedRows | None, at: int) -> Key:
+    """A job's key, followed by what the walk needs of the job. Flat tuples compare twice as fast as nested ones."""
+    return key + ((key, request_class, rows, at),)  # noqa: RUF005 - unpacking is slower

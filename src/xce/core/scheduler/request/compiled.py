@@ -192,7 +192,7 @@ class Placement(Struct, frozen=True, gc=False):
 
 
 class FastPath(Protocol):
-    """Places one request without a search, or gives None. See `FirstPlan`."""
+    """Places one request without a search, or gives None. See `first_plan`."""
 
     def place(self, ledger: Ledger, filter_ledger: Ledger) -> Placement | None: ...
 
