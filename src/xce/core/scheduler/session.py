@@ -128,6 +128,7 @@ class Session:
             return True
         backfill, host_state_version = self._backfill, self._state.host_state_version
         jobs, next_index, reservation = self._jobs_in_order(tier), None, None
+        is_plain = not (self._tracing or self._calendar.is_in_use or self._state.plugins.hooks["prepare_allocation"])
         while task_limit:
             try:
                 request_class, index = jobs.send(next_index)
@@ -148,7 +149,10 @@ class Session:
                 continue
             if reservation and self._would_delay(reservation, request_class, compiled):
                 continue
-            started, next_index = self._consider(request_class, index)
+            if is_plain and (started := self._start_at_once(request_class, compiled, index)):
+                next_index = index if index < len(request_class.entries) else None
+            else:
+                started, next_index = self._consider(request_class, index)
             if started and should_stop and should_stop():
                 return False
             task_limit = self._task_limit()
@@ -173,6 +177,25 @@ class Session:
         if request_class.cause is not _RESERVED:
             request_class.set_wait_reason(_RESERVED, self._now)
         return True
+
+    def _start_at_once(self, request_class: RequestClass, compiled: CompiledRequest, index: int) -> Job | None:
+        """Start a simple job, as `_consider` would, if its best hosts are free and not reserved. Most jobs start so."""
+        live, reservations, job = self._live, self._backfill.reservations, request_class.entries[index].job
+        if compiled.fast_path is None or compiled.failure or compiled.min_tasks > live.free_slots:
+            return None
+        if self._backfill.blocked or self._claims.by_job or request_class in self._blocked_jobs:
+            return None
+        try:
+            placement = compiled.fast_path.place(live, live)
+        except Exception:  # `_decide` reports it
+            return None
+        if placement is None or self._dispatcher.readiness(job) != "ready":
+            return None
+        charges, caps = placement.charges, compiled.caps
+        if (reservations.held or caps) and not reservations.allow(job, charges, caps):
+            return None
+        run = Run(self._now, placement.allocation, self._state.ranking.choice(placement.order, placement.first_host))
+        return self._start(request_class, compiled, index, run, charges)
 
     def _jobs_in_order(self, tier: PriorityTier) -> JobSequence:
         """The picker's order. In an indexed tier, classes that can neither start nor reserve are left out."""

@@ -28,7 +28,7 @@ from xce.model.job import Job, State
 from xce.model.reasons import Reason
 
 _ENOUGH_CHARGES = 256
-_BY_MOMENT, _WHEN = attrgetter("moment"), itemgetter(0)
+_BY_MOMENT, _WHEN, _PLACE = attrgetter("moment"), itemgetter(0), itemgetter(0, 1)
 
 
 class BackfillReservation(Struct, eq=False, gc=False):
@@ -79,6 +79,7 @@ class BackfillReservations:
         self.resources = ResourceReservations(ledgers, running_jobs, placer)
         self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
         self._held_now: set[tuple[int, int]] = set()  # the jobs that share the first reservation
+        self._places: set[LedgerKey] = set()  # of all that is in `held`
         self._live_grew = False
         # A cache across sessions: the latest reservation that was the only one, and the inputs that it came from.
         self._kept: tuple[BackfillReservation, tuple[object, ...]] | None = None
@@ -87,7 +88,7 @@ class BackfillReservations:
         """Reset for a new session, with nothing reserved."""
         self._now, self._live_grew = now, False
         if self.held:
-            self.held, self._views, self._held_now = [], {}, set()
+            self.held, self._views, self._held_now, self._places = [], {}, set(), set()
         if self.resources.by_cap:
             self.resources.clear()
 
@@ -113,6 +114,17 @@ class BackfillReservations:
             view = (view or self._ledgers.live).with_ceilings(resource_reservation.spare)
         return view
 
+    def allow(self, job: Job, charges: Charges, caps: Collection[Cap]) -> bool:
+        """Whether a job may start now with these charges, which the live ledger covers."""
+        if not (caps and self.resources.by_cap) and self._are_unreserved(charges):
+            return True
+        view = self.view(expected_end(job, self._now), caps)
+        return view is None or view.covers(charges)
+
+    def _are_unreserved(self, charges: Charges) -> bool:
+        """Whether every view is sure to equal the live ledger in the entries that these charges name."""
+        return not self._live_grew and self._places.isdisjoint(map(_PLACE, charges))
+
     def _lowered(self, ledger: Ledger, reservations: list[BackfillReservation]) -> Ledger:
         # A future ledger can be below today's only where some reservation is charged.
         view = ledger.copy()
@@ -128,7 +140,11 @@ class BackfillReservations:
                 reservation.ledger.take(charges)
         if caps:
             self.note_overtaking(job, self.needing(caps))
-        self._lower_views(charges)
+        if self._views and self._are_unreserved(charges):
+            for view in self._views.values():
+                view.take(charges)
+        elif self._views:
+            self._lower_views(charges)
         if self.resources.by_cap:
             self.resources.started(charges if caps else (), end)
 
@@ -200,6 +216,7 @@ class BackfillReservations:
             self._add(BackfillReservation(job, -math.inf, math.inf, [], self._ledgers.live.copy()))
         self._held_now.add(job.key)
         self.held[0].charges += charges
+        self._places.update(map(_PLACE, charges))
         for reservation in self.held:
             reservation.ledger.take(charges)
         self._lower_views(charges)
@@ -214,6 +231,7 @@ class BackfillReservations:
             kept = self._kept[0]
             if kept.job is job and kept.moment > self._now and kept.end == expected_end(job, kept.moment):
                 self.held.append(kept)
+                self._places |= kept.places
                 kept.reason = kept.reason if job.indices is None else None  # an array may have lost elements
                 return kept
         reservation = self._earliest(job, compiled, open_alternatives)
@@ -266,6 +284,7 @@ class BackfillReservations:
             if reservation.moment <= other.moment < reservation.end:
                 other.ledger.take(reservation.charges)
         insort(self.held, reservation, key=_BY_MOMENT)
+        self._places.update(map(_PLACE, reservation.charges))
         self._views.clear()
         return reservation
 

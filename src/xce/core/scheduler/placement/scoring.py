@@ -127,41 +127,37 @@ class Ranking:
         return found
 
     def score(self, host: int) -> Score:
-        perf, load, mem, spread, cpu_after, cpuf = self._terms(host)
+        perf, load, mem, spread, cpu_after, cpuf = self.choice((), host).values
         return Score(perf, load, mem, spread, cpu_after, f"cpuf {cpuf:g}")
 
     def choice(self, order: tuple[OrderKey, ...], host: int) -> Choice:
         """The values that a host was ranked by, for the job's record."""
         if not order:
-            return Choice(SCORE, self._terms(host)) if host in self.stale else self._choices[host]
+            if self.stale:
+                self.refresh()
+            return self._choices[host]
         values = [float(compile_resource(key.name, self._ledgers)(self._ledgers.live, host)) for key in order]
         return Choice(":".join("-" * key.reverse + key.name for key in order), tuple(values))
 
-    def _terms(self, host: int) -> tuple[float, ...]:
-        cpuf, slots, all_mem = self._fixed[host]
-        weights, free, mem = self._weights, self._slots[host], self._mem[host]
-        busy, measured = 1 - free / slots, self._measured[host]
-        cpu_after = (busy if busy > measured else measured) + 1 / slots
-        return (
-            weights.perf * cpuf / self._fastest,
-            weights.load * (1 - cpu_after) if cpu_after < 1 else 0.0,
-            weights.mem * mem / all_mem if mem > 0 else 0.0,
-            weights.spread * free / self._widest,
-            cpu_after,
-            cpuf,
-        )
-
     def refresh(self) -> None:
         """Bring the scores of the `stale` hosts up to date."""
-        for host in self.stale:
-            perf, load, mem, spread, _, _ = terms = self._terms(host)
-            self._choices[host] = Choice(SCORE, terms)
+        weights, stale = self._weights, self.stale
+        for host in stale:
+            cpuf, slots, all_mem = self._fixed[host]
+            free, free_mem, measured = self._slots[host], self._mem[host], self._measured[host]
+            busy = 1.0 - free / slots
+            cpu_after = (busy if busy > measured else measured) + 1 / slots
+            perf = weights.perf * cpuf / self._fastest
+            load = weights.load * (1.0 - cpu_after) if cpu_after < 1.0 else 0.0
+            mem = weights.mem * free_mem / all_mem if free_mem > 0 else 0.0
+            spread = weights.spread * free / self._widest
+            self._choices[host] = Choice(SCORE, (perf, load, mem, spread, cpu_after, cpuf))
             # Full hosts rank last, so that the best host is nearly always one that can be used.
-            score = perf + load + mem + spread - (0.0 if self._slots[host] > 0 else 1e9)
+            score = perf + load + mem + spread - (0.0 if free > 0 else 1e9)
             if score > self.score_of[host]:
                 self.rises += 1
             self.score_of[host] = score
-        self.stale.clear()
+        stale.clear()
         if self._orders:
             known = self._ledgers.table.known
             for order in [order for order in self._orders if any(known[key.name] in _CHANGING for key in order)]:

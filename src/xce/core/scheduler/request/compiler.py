@@ -156,9 +156,8 @@ class Compiler:
         except ResreqError as error:
             raise XceError(str(error)) from None
         terms = tuple(term for alternative in alternatives for term in alternative.terms)
-        is_simple = (
-            len(terms) == 1 and alternatives[0].groups is None and not shape.request.exclusive and self._table.size
-        )
+        is_plain = alternatives[0].groups is None and not (delay or shape.request.exclusive)
+        is_simple = len(terms) == 1 and is_plain and self._table.size
         is_whole = len(alternatives) == 1 and not is_alternative and self._config.unit_for_limits == "MB"
         return CompiledRequest(
             tuple(alternatives),
