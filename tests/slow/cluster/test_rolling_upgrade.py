@@ -40,11 +40,11 @@ def old_commands(tmp_path_factory):
     (packages / f"xce-{OLD}.dist-info").mkdir()
     (packages / f"xce-{OLD}.dist-info/METADATA").write_text(f"Name: xce\nVersion: {OLD}\n")
     (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
-    for name in ("xce", "bsub", "bjobs", "bwait", "bpeek", "blaunch"):
-        main = (
-            "xce.cli import main; exit(main())" if name == "xce" else f"xce.client.command import main; main({name!r})"
-        )
-        (folder / "bin" / name).write_text(f"#!{folder}/bin/python\nfrom {main}\n")
+    scripts = {"xce": "from xce.cli import main; raise SystemExit(main())"}
+    for name in ("bsub", "bjobs", "bwait", "bpeek", "blaunch"):
+        scripts[name] = f"from xce.client.command import main; main({name!r})"
+    for name, script in scripts.items():
+        (folder / "bin" / name).write_text(f"#!{folder}/bin/python\n{script}\n")
         (folder / "bin" / name).chmod(0o755)
     run(folder / "bin/python", "-m", "compileall", "-q", packages / "xce")
     (folder / "bin/nats-server").symlink_to(harness.require_nats())
