@@ -2,13 +2,17 @@
 
 import argparse
 import os
+import re
 import statistics
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, redirect_stdout
+from collections import Counter
+from contextlib import contextmanager, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
+
+import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -18,6 +22,12 @@ from tests.slow.cluster.harness import Cluster, Machine
 WORKERS = {"w1": 6, "w2": 5, "w3": 5}  # as many slots as the single machine has
 CONTROLLERS = ("c1", "c2")
 SERVERS = ("s1", "s2", "s3")
+KINDS = {  # of process, and a word of its command
+    "launchers and jobs": re.compile("xce.worker.launcher"),
+    "controllers": re.compile("^controller$"),
+    "agents": re.compile("^agent$"),
+    "NATS": re.compile("^server$|nats-server$"),
+}
 
 
 @contextmanager
@@ -47,20 +57,42 @@ def array_seconds(run, jobs):
     return time.perf_counter() - began
 
 
+def cpu_seconds(folder):
+    """Of the processes that work in `folder`, and their ended children, by kind."""
+    seconds = Counter()
+    for process in harness.processes_of(folder):
+        words = process.info["cmdline"]
+        kind = next((kind for kind, sign in KINDS.items() if any(map(sign.search, words))), "daemon")
+        with suppress(psutil.Error):
+            seconds[kind] += sum(process.cpu_times()[:4])
+    return seconds
+
+
 def throughput(cluster, folder, jobs, rounds):
     """The two take turns, so that other load on the machine hits both alike."""
 
     def alone(*words):
         return harness.run(*words, env={"XCE_HOME": str(folder / "private")}, cwd=folder)
 
+    sides = {"three workers": (cluster["w1"].run, cluster.folder), "one machine": (alone, folder / "private")}
+    times, cpu = {side: [] for side in sides}, {side: Counter() for side in sides}
     alone("xce", "up", "--slots", sum(WORKERS.values()))
     try:
-        pairs = [(array_seconds(cluster["w1"].run, jobs), array_seconds(alone, jobs)) for _ in range(rounds)]
+        for _ in range(rounds):
+            for side, (run, home) in sides.items():
+                before = cpu_seconds(home)
+                times[side].append(array_seconds(run, jobs))
+                cpu[side] += cpu_seconds(home) - before
     finally:
         alone("xce", "down", "--kill")
-    ours, theirs = (jobs / statistics.median(times) for times in zip(*pairs, strict=True))
+    ours, theirs = (jobs / statistics.median(each) for each in times.values())
     print(f"array of {jobs:,} jobs on three workers: {ours:,.0f}/s; on one machine: {theirs:,.0f}/s", end="")
     print(f"; ratio {ours / theirs:.2f}")
+    for side, seconds in cpu.items():
+        parts = [("all", seconds.total()), *seconds.most_common()]
+        print(
+            f"µs of CPU for a job on {side}:", ", ".join(f"{kind} {s / jobs / rounds * 1e6:.0f}" for kind, s in parts)
+        )
 
 
 def main():

@@ -135,7 +135,7 @@ class Host:
 
     def nats_pid(self):
         """Of the running nats-server, or None."""
-        servers = (each for each in _processes_of(self.folder) if "nats-server" in each.info["cmdline"][0])
+        servers = (each for each in processes_of(self.folder) if "nats-server" in each.info["cmdline"][0])
         return next((each.pid for each in servers), None)
 
     def attempt(self, *words, env=None, **options):
@@ -237,7 +237,7 @@ class Cluster:
             until(lambda name=name: self[name].roster().get(name, {}).get("status") == "ok")
 
     def close(self):
-        end_processes(lambda: _processes_of(self.folder))
+        end_processes(lambda: processes_of(self.folder))
         for host in self.hosts.values():
             for process in host.processes.values():
                 process.wait()
@@ -262,7 +262,7 @@ def end_processes(find):
         until(lambda group=group: cgroups.remove(group))
 
 
-def _processes_of(folder):
+def processes_of(folder):
     """The nodes, servers and launchers whose command names something in `folder`."""
     return [
         process

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from tests.fast.server.helpers import background
-from tests.slow.cluster.harness import Cluster, Machine, _family, _processes_of, environment
+from tests.slow.cluster.harness import Cluster, Machine, _family, environment, processes_of
 from tests.waiting import until
 
 ITEMS = 600
@@ -29,7 +29,7 @@ def runs(folder):
 
 def kill_machine(host):
     """Its agent, launcher, shepherds and items at once, as in a power cut."""
-    doomed = {each for process in _processes_of(host.folder) for each in _family(process)}
+    doomed = {each for process in processes_of(host.folder) for each in _family(process)}
     for how in (signal.SIGSTOP, signal.SIGKILL):
         for process in doomed:
             with suppress(psutil.Error):
