@@ -1,6 +1,7 @@
 """Builds the parts of the core, connects them, and gives them the jobs of a snapshot."""
 
 from collections.abc import Callable
+from operator import attrgetter
 
 from xce.config.schema import Config
 from xce.core.dependencies.tracker import Dependencies
@@ -103,12 +104,14 @@ class Parts:
         """Take over a snapshot's unfinished jobs. Started ones get their resources before waiting ones are queued."""
         lifecycle_of, admit, now = self.lifecycles.of, self.eligibility.admit, self.timers.now
         resolver = self.scheduler.resolver
-        jobs = [*snapshot.jobs, *self.packer.load(snapshot.records, now)]
+        jobs = [*snapshot.jobs, *self.packer.load(snapshot.blocks, now)]
         for job in jobs:
             if job.run is None and (job.spec.inherited or resolver.request_defaults):
                 job.spec = resolver.waiting(job.spec)
             lifecycle_of(job).restore(job)
-        for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run):
+        started = sorted([job for job in jobs if job.run], key=attrgetter("key"))
+        started.sort(key=attrgetter("run.started"))  # sorting by both at once holds the interpreter lock for too long
+        for job in started:
             if lifecycle_of(job).holds_resources:
                 self.scheduler.enter(job, restored=True)
         for job in jobs:

@@ -39,13 +39,14 @@ def stream(database: sqlite3.Connection, table: str, clauses: str = "", *values:
         yield row
 
 
-def batches(database: sqlite3.Connection, table: str, clauses: str, size: int) -> Iterator[list[Row]]:
-    """As `stream` for a large table: it yields lists of rows, which still have their checksums."""
-    cursor = database.execute(f"SELECT * FROM {table} {clauses}")
+def live_records(database: sqlite3.Connection, size: int, skipped: int) -> Iterator[list[bytes]]:
+    """As `stream`, but faster: yield the records of the table `live` in key order, so many at a time."""
+    cursor = database.execute("SELECT * FROM live ORDER BY id, last LIMIT -1 OFFSET ?", (skipped,))
     while rows := cursor.fetchmany(size):
-        if wrong := [row for row in rows if crc32(_encode(row[:-1])) != row[-1]]:
-            raise _mismatch(table, wrong[0])
-        yield rows
+        records = [record for id, last, record, checksum in rows if crc32(_encode((id, last, record))) == checksum]
+        if len(records) < len(rows):
+            raise _mismatch("live", next(row for row in rows if crc32(_encode(row[:-1])) != row[-1]))
+        yield records
 
 
 def _mismatch(table: str, row: Row) -> sqlite3.DatabaseError:

@@ -5,13 +5,12 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import chain
 from pathlib import Path
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from xce.journal import audit, commit_mark, events, history, predictions, prune, schema
+from xce.journal import audit, commit_mark, events, history, live_blocks, predictions, prune, schema
 from xce.journal.commit_mark import Loss, Mark
 from xce.journal.schema import (
     JournalDamaged,
@@ -24,7 +23,7 @@ from xce.journal.schema import (
 )
 from xce.model.advance_reservation import StoredReservations
 from xce.model.audit import AuditEvent
-from xce.model.blocks import JOBS_IN_BLOCK, decode_job
+from xce.model.blocks import decode_job
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot, Transition, UnixMembers
 from xce.model.job import FINISHED, Job, State
 from xce.model.job_groups import JobGroup
@@ -52,6 +51,7 @@ class Journal:
         self._loss: Loss | None = None
         prepare_database(path)
         with trying_to("open", path):
+            self._opened = path.stat()
             if loss := commit_mark.find_loss(path):
                 loss = replace(loss, copy=commit_mark.keep_copy(path))
         self._database = open_database(path, synced=synced)
@@ -174,10 +174,10 @@ class Journal:
     def snapshot(self, *, encoded: bool = False) -> Snapshot:
         """Read the state that a restart needs. Iterate its jobs and predictions before the next commit.
 
-        With `encoded` it has `records` in place of `jobs`. Raise `damaged` if one of those cannot be decoded.
+        With `encoded` it has `blocks` in place of `jobs`. Raise `damaged` if a record in them cannot be decoded.
         """
         with self._reading() as database:
-            check_tables(database, self.path, ("facts", "past_use", "live"))
+            check_tables(database, self.path, ("facts", "past_use") if encoded else ("facts", "past_use", "live"))
             events.check_ends(database)
             past_use = [PastUse(*row) for row in schema.read(database, "past_use")]
             stored = self.facts("unix_members").get("unix_members")
@@ -188,9 +188,9 @@ class Journal:
             }
             stored = self.facts("advance_reservations").get("advance_reservations")
             reservations = msgpack.decode(stored, type=StoredReservations) if stored else StoredReservations()
-        jobs, records = ((), self._live_records()) if encoded else (self._live_jobs(), ())
+        jobs, blocks = ((), self._live_blocks()) if encoded else (self._live_jobs(), ())
         state = self.cluster_state()
-        return Snapshot(state, jobs, past_use, unix_members, job_groups, reservations, self._predictions(), records)
+        return Snapshot(state, jobs, past_use, unix_members, job_groups, reservations, self._predictions(), blocks)
 
     def damaged(self, cause: object) -> JournalDamaged:
         """Note that the journal is damaged, and return the error to raise."""
@@ -292,15 +292,15 @@ class Journal:
 
     def _live_jobs(self) -> Iterator[Job]:
         share = SpecInterner().share
-        with self._reading():
-            for job in map(decode_job, chain.from_iterable(self._live_records())):
+        with self._reading() as database:
+            for _, _, record in schema.stream(database, "live", "ORDER BY id, last"):
+                job = decode_job(record)
                 share(job.spec)
                 yield job
 
-    def _live_records(self) -> Iterator[list[bytes]]:
+    def _live_blocks(self) -> Iterator[bytes]:
         with self._reading() as database:
-            for rows in schema.batches(database, "live", "ORDER BY id, last", JOBS_IN_BLOCK):
-                yield [record for _, _, record, _ in rows]
+            yield from live_blocks.read(database, self.path, self._opened)
 
     @contextmanager
     def _reading(self, verb: str = "read") -> Iterator[sqlite3.Connection]:

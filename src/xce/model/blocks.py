@@ -1,5 +1,6 @@
 """Blocks of job records in memory. Neighbouring jobs have nearly everything in common, so they compress well."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 from msgspec import msgpack
@@ -8,7 +9,7 @@ from xce.model.job import Job
 from xce.util.compression import zstd
 
 JOBS_IN_BLOCK = 128
-MAX_RECORD_BYTES = 4096  # since reading one job decompresses its whole block
+_MAX_BLOCK_BYTES = 128 * 1024  # before compression, since reading one job decompresses its whole block
 
 decode_job = msgpack.Decoder(Job).decode
 _decode_records = msgpack.Decoder(list[bytes]).decode
@@ -20,10 +21,14 @@ class BlockWriter:
     def __init__(self) -> None:
         self._compressor = zstd.ZstdCompressor(1)
 
-    def block_of(self, records: list[bytes]) -> bytes:
-        """A record above `MAX_RECORD_BYTES` is left out, and its place stays empty."""
-        kept = [record if len(record) <= MAX_RECORD_BYTES else b"" for record in records]
-        return self._compressor.compress(msgpack.encode(kept), zstd.ZstdCompressor.FLUSH_FRAME)
+    def blocks_of(self, records: list[bytes]) -> Iterator[tuple[bytes, int]]:
+        """Yield each block with its number of records. There are several only if the records are long."""
+        encoded, half = msgpack.encode(records), len(records) // 2
+        if half and len(encoded) > _MAX_BLOCK_BYTES:
+            yield from self.blocks_of(records[:half])
+            yield from self.blocks_of(records[half:])
+        elif records:
+            yield self._compressor.compress(encoded, zstd.ZstdCompressor.FLUSH_FRAME), len(records)
 
 
 @lru_cache(maxsize=16)

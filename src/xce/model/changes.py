@@ -111,7 +111,7 @@ class Snapshot(Struct):
     job_groups: dict[str, JobGroup] = {}
     advance_reservations: StoredReservations = field(default_factory=StoredReservations)
     predictions: Iterable[StoredGroup] = ()
-    records: Iterable[list[bytes]] = ()  # in place of `jobs`: the same still encoded, in batches of JOBS_IN_BLOCK
+    blocks: Iterable[bytes] = ()  # in place of `jobs`: the same, as `xce.model.blocks` encodes them
 
 
 class History(Protocol):

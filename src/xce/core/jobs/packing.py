@@ -10,10 +10,10 @@ from msgspec.structs import fields
 from xce.core.jobs.store import JobStore
 from xce.core.scheduler.queue.request_classes import PackedJob, WaitClock
 from xce.core.scheduler.scheduler import Scheduler
-from xce.model.blocks import JOBS_IN_BLOCK, MAX_RECORD_BYTES, BlockWriter, decode_job
+from xce.model.blocks import JOBS_IN_BLOCK, BlockWriter, decode_job, records_in
 from xce.model.job import Job, State
 from xce.model.reasons import Code
-from xce.model.spec import JobSpec, SpecInterner
+from xce.model.spec import JobSpec, Request, SpecInterner
 
 KEPT_UNPACKED = 1000  # the jobs that were last submitted or used
 
@@ -22,8 +22,8 @@ _PLAIN_FIELDS = """
     program name from_host inherited rerunnable requeue_exit_values description notify notify_address ignored
     window_signal pending_limit eligible_pending_limit esubs keep_mem
 """
-# MessagePack's headers of a map with only the three required fields: nothing has happened to the job yet.
-_NEW_RECORD = (b"\xde\x00\x03", b"\x83")
+# MessagePack's header of a map with only the three required fields: nothing has happened to the job yet.
+_NEW_RECORD = b"\xde\x00\x03"
 _NO_CLOCK = WaitClock(Code.NEW, 0.0, {})
 
 _encode = msgpack.Encoder().encode
@@ -44,7 +44,7 @@ class Packer:
         self._store, self._scheduler = store, scheduler
         self._writer = BlockWriter()
         self._earlier_candidates = 0
-        self._loaded: list[tuple[Job, list[PackedJob]]] = []  # the first job of a request, and those packed after it
+        self._loaded: list[tuple[Request, list[PackedJob]]] = []  # the jobs after the first of each request
 
     def submitted(self, job: Job) -> None:
         """Make a new job a candidate for `pack`, if it has joined the end of a request class behind other jobs."""
@@ -58,12 +58,12 @@ class Packer:
         candidates = self._store.unpacked_lately
         for _ in range((self._earlier_candidates - KEPT_UNPACKED) // JOBS_IN_BLOCK):
             oldest = [candidates.popleft() for _ in range(JOBS_IN_BLOCK)]
-            encoded = [(packed, _encode(packed.job)) for packed in oldest if self._is_idle(packed)]
-            if chosen := [(packed, record) for packed, record in encoded if len(record) <= MAX_RECORD_BYTES]:
-                block = self._writer.block_of([record for _, record in chosen])
-                for place, (packed, _) in enumerate(chosen):
-                    packed.request, packed.content, packed.place = packed.job.spec.request, block, place
-                    self._store.replace_with_packed(packed)
+            idle = [packed for packed in oldest if self._is_idle(packed)]
+            blocks = self._writer.blocks_of([_encode(packed.job) for packed in idle])
+            places = ((block, place) for block, count in blocks for place in range(count))
+            for packed, (block, place) in zip(idle, places, strict=True):
+                packed.request, packed.content, packed.place = packed.job.spec.request, block, place
+                self._store.replace_with_packed(packed)
         self._earlier_candidates = len(candidates)
 
     def _is_idle(self, packed: PackedJob) -> bool:
@@ -75,37 +75,36 @@ class Packer:
             return False
         return sys.getrefcount(packed.content) == 3  # with the call's argument
 
-    def load(self, records: Iterable[list[bytes]], now: float) -> list[Job]:
+    def load(self, blocks: Iterable[bytes], now: float) -> list[Job]:
         """Put a journal's plain jobs in the store, packed. Return the others, and the first job of each request.
 
         Call `enqueue_loaded` once those have been admitted.
         """
-        decode_plain, share = _plain_record_decoder().decode, SpecInterner().share
+        decode_plain, share, in_store = _plain_record_decoder().decode, SpecInterner().share, self._store.packed
         jobs: list[Job] = []
-        known: dict[tuple[bytes, tuple[str, ...]], tuple[Job, list[PackedJob]] | None] = {}
-        for batch in records:
-            block = b""
-            for place, record in enumerate(batch):
+        known: dict[tuple[bytes, tuple[str, ...]], tuple[Request, list[PackedJob]] | None] = {}
+        for block in blocks:
+            for place, record in enumerate(records_in(block)):
                 try:
-                    plain = decode_plain(record) if record.startswith(_NEW_RECORD) else None
+                    plain = decode_plain(record) if record[:3] == _NEW_RECORD else None
                 except ValidationError:
                     plain = None
                 key = None
-                if plain and not plain.spec.program.interactive and len(record) <= MAX_RECORD_BYTES:
-                    key = (bytes(plain.spec.request), plain.spec.inherited)
+                if plain and not (spec := plain.spec).program.interactive:
+                    key = (bytes(spec.request), spec.inherited)
                     if found := known.get(key):
-                        first, followers = found
-                        block = block or self._writer.block_of(batch)
+                        request, followers = found
                         since = plain.submitted if plain.submitted < now else now
-                        followers.append(PackedJob(plain.id, first.spec.request, block, place, since, _NO_CLOCK))
+                        packed = in_store[plain.id] = PackedJob(plain.id, request, block, place, since, _NO_CLOCK)
+                        followers.append(packed)
                         continue
                 jobs.append(job := decode_job(record))
                 share(job.spec)
                 if key and key not in known:
-                    known[key] = (job, []) if self._joins_class_unchanged(job.spec) else None
+                    known[key] = (job.spec.request, []) if self._joins_class_unchanged(job.spec) else None
         self._loaded = [found for found in known.values() if found and found[1]]
-        for _, followers in self._loaded:
-            self._store.add_packed(followers)
+        for request, followers in self._loaded:
+            self._store.count_loaded(request, len(followers))
         return jobs
 
     def _joins_class_unchanged(self, spec: JobSpec) -> bool:
@@ -121,8 +120,8 @@ class Packer:
         )
 
     def enqueue_loaded(self) -> None:
-        for first, followers in self._loaded:
-            self._scheduler.pending.classes[first.spec.request].add_packed(followers)
+        for request, followers in self._loaded:
+            self._scheduler.pending.classes[request].add_packed(followers)
         self._loaded = []
 
 

@@ -25,7 +25,6 @@ from xce.model.spec import Request
 Key = tuple[int, int]
 
 _KEY = attrgetter("key")
-_JOB_ID = attrgetter("job_id")
 _CACHED_COUNTS = 4096
 RECORDS_IN_PART = 1000  # of an array, which one request changes in about 0.1 s
 
@@ -49,7 +48,7 @@ class JobStore:
     def __init__(self, history: History) -> None:
         self.history = history
         self._live: dict[int, Job | JobArray] = {}
-        self._packed: dict[int, PackedJob] = {}  # pending jobs that are not in `_live`
+        self.packed: dict[int, PackedJob] = {}  # pending jobs that are not in `_live`
         self.packed_counts: Counter[Request] = Counter()
         self.unpacked_lately: deque[PackedJob] = deque()  # of jobs in `_live` that may be packed, oldest first
         self._changed: dict[Key, Job] = {}  # since the last drain
@@ -94,25 +93,25 @@ class JobStore:
         if self._names is not None:
             self.note_name(job)
 
-    def add_packed(self, packed: list[PackedJob]) -> None:
-        """Take in pending jobs of one request. It is for a restart, before any name has been looked up."""
-        self._packed.update(zip(map(_JOB_ID, packed), packed, strict=True))
-        self.packed_counts[packed[0].request] += len(packed)
-        self._count_pending(packed[0].peek(), len(packed))
+    def count_loaded(self, request: Request, count: int) -> None:
+        """Count the jobs that a restart has put in `packed`."""
+        self.packed_counts[request] += count
+        self.pending += count
+        self.pending_by_user[request.user] = self.pending_by_user.get(request.user, 0) + count
 
     def replace_with_packed(self, packed: PackedJob) -> None:
         del self._live[packed.job_id]
-        self._packed[packed.job_id] = packed
+        self.packed[packed.job_id] = packed
         self.packed_counts[packed.request] += 1
 
     def unpack_where(self, matches: Callable[[Request], bool]) -> None:
         if requests := set(filter(matches, self.packed_counts)):
-            for job_id in [job_id for job_id, packed in self._packed.items() if packed.request in requests]:
+            for job_id in [job_id for job_id, packed in self.packed.items() if packed.request in requests]:
                 self._unpack(job_id)
 
     def _unpack(self, job_id: int) -> Job | None:
         """Move a job to `_live`, if it is packed."""
-        packed = self._packed.pop(job_id, None)
+        packed = self.packed.pop(job_id, None)
         if packed is None:
             return None
         self.packed_counts[packed.request] -= 1
@@ -241,7 +240,7 @@ class JobStore:
 
     def finished(self, ref: JobRef) -> list[Job]:
         """Whole finished records, which may stand for more elements than `ref` names."""
-        if isinstance(self._live.get(ref.id), Job) or ref.id in self._packed:
+        if isinstance(self._live.get(ref.id), Job) or ref.id in self.packed:
             return []
         stored = [job for job in self._stored(ref) if job.key not in self._revived]
         every = sorted([*stored, *self._ended.get(ref.id, {}).values()], key=_KEY)
@@ -256,7 +255,7 @@ class JobStore:
     def parts(self, ref: JobRef, *, with_finished: bool) -> list[JobRef]:
         """`ref` in ascending parts of about `RECORDS_IN_PART` records each. A smaller one is its own only part."""
         found = self._live.get(ref.id)
-        if isinstance(found, Job) or ref.id in self._packed or (ref.indices and len(ref.indices) <= RECORDS_IN_PART):
+        if isinstance(found, Job) or ref.id in self.packed or (ref.indices and len(ref.indices) <= RECORDS_IN_PART):
             return [ref]
         keys = [*(found.records if found else ()), *(self.history.last_indices(ref.id) if with_finished else ())]
         if len(keys) <= RECORDS_IN_PART or not ((job := self.any_record(JobRef(ref.id))) and job.spec.array):
@@ -274,7 +273,7 @@ class JobStore:
 
     def failed(self, ref: JobRef) -> Iterator[Job]:
         """The whole records in EXIT that `ref` overlaps. They are read lazily."""
-        if isinstance(self._live.get(ref.id), Job) or ref.id in self._packed:
+        if isinstance(self._live.get(ref.id), Job) or ref.id in self.packed:
             return
         recent = dict(self._ended.get(ref.id, {}))
         candidates = self._stored(ref) if ref.indices else self.history.failed(ref.id)
@@ -305,7 +304,7 @@ class JobStore:
         found = self._live.get(job_id)
         if isinstance(found, Job):
             return {found.state: 1}
-        if job_id in self._packed:
+        if job_id in self.packed:
             return {State.PEND: 1}
         if found is None:
             counts = self._final_counts.get(job_id) or self._cache_counts(job_id, self._finished_counts(job_id))
@@ -338,7 +337,7 @@ class JobStore:
 
     def __iter__(self) -> Iterator[Job]:
         """The unfinished records in key order, with copies of packed ones. They may change between two steps."""
-        return self._records(chain(self._live, self._packed))
+        return self._records(chain(self._live, self.packed))
 
     def unpacked(self) -> Iterator[Job]:
         """As `__iter__`, without the jobs that `packed_counts` counts now."""
@@ -353,12 +352,12 @@ class JobStore:
                 yield found
 
     def _peek(self, job_id: int) -> Job | None:
-        packed = self._packed.get(job_id)
+        packed = self.packed.get(job_id)
         return packed.peek() if packed else None
 
     def ids(self) -> list[int]:
         """The ids of the unfinished jobs, in order."""
-        return sorted(chain(self._live, self._packed))
+        return sorted(chain(self._live, self.packed))
 
     def newest(self, before: Key) -> Iterator[Job]:
         ids = self.ids()
@@ -391,8 +390,8 @@ class JobStore:
             return self._live
         requests = set(filter(selection.matches_request, self.packed_counts))
         if len(requests) == len(self.packed_counts):
-            return chain(self._live, self._packed)
-        return chain(self._live, [job_id for job_id, packed in self._packed.items() if packed.request in requests])
+            return chain(self._live, self.packed)
+        return chain(self._live, [job_id for job_id, packed in self.packed.items() if packed.request in requests])
 
     # Names
 

@@ -153,7 +153,7 @@ def test_a_long_queue_takes_under_half_of_the_memory_as_submitted_and_as_loaded(
 
 
 def test_a_long_command_among_packed_jobs_is_loaded_whole(journal):
-    specs = [spec_of(number, b"x" * 5000 * (number == 2) + b"%d") for number in range(4)]
+    specs = [spec_of(number, b"x" * 200_000 * (number == 2) + b"%d") for number in range(4)]
     journal.commit(Changes([Job(number, spec, 0.0) for number, spec in enumerate(specs, 1)]))
     controller = Controller(config_of(hosts(1)), journal, 0.0, journal.snapshot(encoded=True))
     assert [controller.find(JobRef(number))[0].spec for number in range(1, 5)] == specs
