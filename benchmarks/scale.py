@@ -50,9 +50,17 @@ WIDE_REQUIREMENTS = {
     "no such layout": "span[ptile=48] rusage[mem=12G/task]",
 }
 
+PREEMPTING_QUEUES = """
+[queues]
+normal.when_preempted = "requeue"
+idle = { priority = 10, when_preempted = "suspend" }
+kept = {}
+urgent = { priority = 90, preempts = ["normal", "idle"] }
+"""
 
-def make_controller(hosts):
-    toml = '[resources]\nbigmem.type = "boolean"\nsolver.shared = 500\n' + "".join(
+
+def make_controller(hosts, queues=""):
+    toml = f'{queues}[resources]\nbigmem.type = "boolean"\nsolver.shared = 500\n' + "".join(
         f'[hosts."{name}[1-{round(hosts * part)}]"]\n{table}\n' for name, (part, table) in KINDS_OF_HOST.items()
     )
     return Controller(read_config(toml.encode(), "benchmark"), MemoryHistory(), now=0)
@@ -105,6 +113,60 @@ def fill_queue(controller, jobs, classes, dice):
     controller.drain()
 
 
+def fill_with_victims(controller, hosts, slots):
+    """Fill every slot. All jobs can be preempted, except one on each large host and a fifth of those with licences."""
+    for queue, count, tasks, requirement in [
+        ("kept", round(hosts * KINDS_OF_HOST["large"][0]), 1, "select[bigmem] rusage[mem=100G]"),
+        ("kept", 100, 1, "rusage[solver=1]"),
+        ("normal", 400, 1, "rusage[solver=1]"),
+        ("idle", slots // 16, 4, "span[hosts=1] rusage[mem=1G/task]"),
+        ("normal", slots // 8, 4, "span[hosts=1] rusage[mem=1G/task]"),
+        ("normal", None, 1, "rusage[mem=1G]"),
+    ]:
+        request = Request("low", queue, tasks=(tasks, tasks), requirements=(requirement,), run_limit=3600)
+        for _ in range(count or sum(status.free["slots"] for status in controller.hosts())):
+            submit(controller, request)
+        controller.schedule()
+        controller.drain()
+
+
+def fail_to_preempt(controller, tasks, requirement):
+    """The session for a new job that an empty cluster could run, but for which no victims make room."""
+    job = submit(controller, Request("high", "urgent", tasks=(tasks, tasks), requirements=(requirement,)))
+    cost = milliseconds(controller.schedule)
+    assert not controller.drain()[1] and not controller.never(job)
+    return cost, job
+
+
+def measure_preemption(fraction):
+    hosts = round(HOSTS * fraction)
+    controller = make_controller(hosts, PREEMPTING_QUEUES)
+    slots = sum(host.slots for host in controller.config.hosts.values())
+    fill_with_victims(controller, hosts, slots)
+    gc.collect()
+    figures = {"running jobs, nearly all preemptable": len(controller.started())}
+    wide, licences = (slots, "rusage[mem=1G/task]"), (1, "rusage[solver=450]")
+    # Each with the job, if any, that waits ahead of it with a reservation. {} makes each of five requests a new one.
+    for name, ahead, tasks, requirement in [
+        ("too wide", None, slots, "rusage[mem=100{}/task]"),
+        ("too much memory", None, 1, "rusage[mem=45{}G]"),
+        ("a licence", None, 1, "rusage[solver=45{}]"),
+        ("a span", None, 128, "span[ptile=64] rusage[mem=100{}]"),
+        ("a compound", None, 65, "1*{{rusage[mem=45{}G]}} + 64*{{span[ptile=16]}}"),
+        ("hosts reserved", wide, 64, "rusage[mem=100{}]"),
+        ("licences reserved", licences, 1, "rusage[solver=10{}]"),
+    ]:
+        first, times = ahead and fail_to_preempt(controller, *ahead)[1], []
+        for number in range(5):
+            cost, job = fail_to_preempt(controller, tasks, requirement.format(number))
+            controller.kill("high", JobRef(job.id))
+            times.append(cost)
+        if first:
+            controller.kill("high", JobRef(first.id))
+        figures[f"failed preemption, {name} (ms)"] = round(statistics.median(times), 2)
+    return figures
+
+
 def measure(fraction):
     hosts, jobs, classes = (round(full * fraction) for full in (HOSTS, JOBS, CLASSES))
     dice, controller = random.Random(1), make_controller(hosts)
@@ -119,7 +181,7 @@ def measure(fraction):
     figures["submissions a second"] = round(jobs / cost * 1000)
     figures["bytes for a pending job"] = (psutil.Process().memory_info().rss - before) // jobs
 
-    cost = milliseconds(controller.schedule) + milliseconds(lambda: gc.collect(0))  # which the session put off
+    cost = milliseconds(lambda: (controller.schedule(), gc.collect(0)))  # the session puts off the collection
     running = controller.started()
     figures["jobs placed to fill the cluster"] = len(running)
     figures["placements a second"] = round(len(running) / cost * 1000)
@@ -142,6 +204,11 @@ def main():
     arguments = parser.parse_args()
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         results = list(pool.map(measure, arguments.sizes))
+        for figures, more in zip(results, pool.map(measure_preemption, arguments.sizes), strict=True):
+            figures |= more
+    for figures in results[1:]:
+        ratio = results[0]["placements a second"] / figures["placements a second"]
+        figures["cost of a placement, against the first size"] = round(ratio, 2)
     if arguments.json:
         print(json.dumps(results))
         return

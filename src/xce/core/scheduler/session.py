@@ -389,12 +389,12 @@ class Session:
         state, reservations = self._state, self._backfill.reservations
         if job.key in self._claims.by_job:
             return self._wait_for_victims(request_class, job)
-        if not state.placer.fits_drained(compiled):
+        if state.placer.is_sure_not_to_fit_drained(compiled):
             return None
         end = expected_end(job, self._now)
         planner = PreemptionPlanner(state, reservations, compiled, alternatives, request_class.request, end, self._now)
         plan = planner.plan(available)
-        if plan is None:
+        if plan is None or not state.placer.fits_drained(compiled):
             return None
         if plan.victims:
             self._prepare(job, plan.placement)  # preempt nothing for a job that a plugin would keep pending

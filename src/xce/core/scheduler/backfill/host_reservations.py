@@ -14,6 +14,7 @@ from heapq import merge
 from itertools import chain, groupby, repeat
 from operator import attrgetter, itemgetter
 
+import numpy as np
 from msgspec import Struct
 
 from xce.core.scheduler.advance_reservations.calendar import Calendar
@@ -22,7 +23,18 @@ from xce.core.scheduler.placement.placer import Placer
 from xce.core.scheduler.placement.runner import describe_hosts
 from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable, expected_length
 from xce.core.scheduler.resources.end_times import RunningJob
-from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, LedgerKey, ResourceLedgers
+from xce.core.scheduler.resources.ledger import (
+    GPU_BITS,
+    POOLS,
+    SLOTS,
+    Cap,
+    Charge,
+    Charges,
+    ChargeTotals,
+    Ledger,
+    LedgerKey,
+    ResourceLedgers,
+)
 from xce.core.scheduler.resources.running import UNKNOWN_END, RunningJobs
 from xce.model.job import Job, State
 from xce.model.reasons import Reason
@@ -43,6 +55,7 @@ class BackfillReservation(Struct, eq=False, gc=False):
     compiled: CompiledRequest | None = None
     _places: set[LedgerKey] | None = None  # stale for the `hold_now` reservation, where it is unused
     reason: Reason | None = None  # cached, for the jobs that it keeps pending
+    totals: ChargeTotals | None = None  # cached, of its charges
 
     @property
     def places(self) -> set[LedgerKey]:
@@ -190,6 +203,30 @@ class BackfillReservations:
             charges = [charge for charge in charges if charge[:2] not in places]
         return charges
 
+    def withhold(self, freed: Ledger, base: Ledger, caps: Iterable[Cap], end: float) -> None:
+        """Lower `freed`, which is `base` without all victims, to a bound on what their `unreserved_part`s add up to.
+
+        Where a reservation is charged, only the jobs that outlast its moment can count.
+        """
+        for held in self.held:
+            if not -math.inf < held.moment < end:
+                continue
+            if held.totals is None:
+                held.totals = ChargeTotals(held.ledger)
+                held.totals.add([charge for charge in held.charges if charge[0] != GPU_BITS])
+            for account, reserved in held.totals.columns():
+                entries, before, drained, spare = (
+                    each.vector(account)[: len(reserved)] for each in (freed, base, self._ledgers.drained, held.ledger)
+                )
+                np.minimum(entries, before + (drained - spare - reserved), out=entries, where=reserved > 0)
+        freed.recount_slots()
+        for reservation in self.resources.against(caps, end):
+            for pool in [entry for account, entry in reservation.spare if account == POOLS]:
+                later = self._running_jobs.holders[POOLS, pool].after(reservation.moment)
+                charges = (charge for _, ending in later for each in ending for charge in each.charges)
+                outlasting = sum([amount for account, entry, amount in charges if account == POOLS and entry == pool])
+                freed.free[POOLS][pool] = min(freed.free[POOLS][pool], base.free[POOLS][pool] + outlasting)
+
     def needs_end_of(self, running_job: RunningJob) -> bool:
         """Whether a reservation counts on resources that a running job would keep if it were suspended."""
         return not all(
@@ -216,7 +253,7 @@ class BackfillReservations:
             self._add(BackfillReservation(job, -math.inf, math.inf, [], self._ledgers.live.copy()))
         self._held_now.add(job.key)
         self.held[0].charges += charges
-        self._places.update(map(_PLACE, charges))
+        self._places = self._places.union(map(_PLACE, charges))
         for reservation in self.held:
             reservation.ledger.take(charges)
         self._lower_views(charges)
@@ -231,7 +268,7 @@ class BackfillReservations:
             kept = self._kept[0]
             if kept.job is job and kept.moment > self._now and kept.end == expected_end(job, kept.moment):
                 self.held.append(kept)
-                self._places |= kept.places
+                self._places = kept.places
                 kept.reason = kept.reason if job.indices is None else None  # an array may have lost elements
                 return kept
         reservation = self._earliest(job, compiled, open_alternatives)
@@ -284,7 +321,7 @@ class BackfillReservations:
             if reservation.moment <= other.moment < reservation.end:
                 other.ledger.take(reservation.charges)
         insort(self.held, reservation, key=_BY_MOMENT)
-        self._places.update(map(_PLACE, reservation.charges))
+        self._places = self._places | reservation.places if self._places else reservation.places
         self._views.clear()
         return reservation
 

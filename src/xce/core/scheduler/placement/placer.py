@@ -18,6 +18,7 @@ Step = TypeVar("Step")
 
 _GAINS_WORTH_CHECKING = 24  # beyond this many hosts, a fresh attempt is cheaper than asking each
 _CHARGES_WORTH_CHECKING = 4 * _GAINS_WORTH_CHECKING
+_FEW_TASKS = 256  # placing so many takes at most about a millisecond
 
 
 class Placer:
@@ -109,6 +110,11 @@ class Placer:
             fits = isinstance(self.on(self._ledgers.drained, compiled, len(compiled.alternatives)), Placement)
             compiled.fits_drained = (host_version, fits)
         return compiled.fits_drained[1]
+
+    def is_sure_not_to_fit_drained(self, compiled: CompiledRequest) -> bool:
+        """The opposite of `fits_drained`, but False where finding out would mean placing a wide job."""
+        is_quick = compiled.min_tasks <= _FEW_TASKS or compiled.fits_drained[0] == self._running_jobs.host_version
+        return is_quick and not self.fits_drained(compiled)
 
     def worth_trying(
         self,

@@ -83,15 +83,13 @@ class PreemptionClaims:
 
 def most_that_preemption_frees(state: SchedulerState) -> Ledger | None:
     """The live ledger without any possible victim or ending job. None if there are no such jobs."""
-    freed = [
-        *state.running_jobs.victims.freeable(),
-        *(c for each in _leaving(state) for c in each.charges),
-        *state.running_jobs.returning_charges(),
-    ]
-    if not freed:
+    victims = state.running_jobs.victims
+    freed = [*(c for each in _leaving(state) for c in each.charges), *state.running_jobs.returning_charges()]
+    if not (freed or victims):
         return None
     ledger = state.ledgers.live.copy()
     ledger.give(freed)
+    victims.free_all(ledger)
     return ledger
 
 
@@ -182,10 +180,20 @@ class PreemptionPlanner:
         if self._request.advance_reservation:
             return True
         ledger = base.copy()
-        ledger.give(self._state.running_jobs.victims.freeable_by(self._queue))
+        self._state.running_jobs.victims.free_all(ledger, self._queue)
+        if not isinstance(self._on_without_victims(ledger), Placement):
+            return False
+        reservations = self._reservations
+        if self._compiled.volatile or not (reservations.held or reservations.resources.by_cap):
+            return True
+        reservations.withhold(ledger, base, self._compiled.caps, self._end)
+        found = self._on_without_victims(ledger)
+        return isinstance(found, Placement) or bool(found.notes)
+
+    def _on_without_victims(self, ledger: Ledger) -> Placement | Unschedulable:
         if self._calendar.is_in_use:
             ledger = self._calendar.narrow(ledger, self._request, self._now, EVERY_JOB)
-        return isinstance(self._state.placer.on(ledger, self._compiled, self._open_alternatives), Placement)
+        return self._state.placer.on(ledger, self._compiled, self._open_alternatives)
 
     def _one_instead(self, base: Ledger, victims: list[Victim]) -> tuple[list[Victim], Placement] | None:
         """A single larger victim that costs less than these together, if there is one."""

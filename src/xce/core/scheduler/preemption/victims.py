@@ -1,7 +1,7 @@
 """The running jobs that can be preempted, in order of the work that would be lost."""
 
 from bisect import bisect_left, insort
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from heapq import merge
 from operator import attrgetter
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from xce.config.schema import Config, Queue
 from xce.core.scheduler.resources.end_times import RunningJob
-from xce.core.scheduler.resources.ledger import SLOTS, Charge, Charges, LedgerKey
+from xce.core.scheduler.resources.ledger import SLOTS, Charges, ChargeTotals, Ledger
 from xce.model.job import State
 
 _Key = tuple[float, int]  # when it would have started had it never paused, and its number, negated
@@ -41,14 +41,14 @@ class VictimIndex:
     Of two jobs with as many tasks, the later one has always done less work, so the order never needs updating.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, live: Ledger) -> None:
         self._config = config
         self.queues = {lower.name: lower for queue in config.queues.values() for lower in self._below(queue)}
         self._by_size: dict[str, defaultdict[int, list[tuple[_Key, RunningJob]]]] = {}
-        self._frees: dict[str, Counter[LedgerKey]] = {}
+        self._frees: dict[str, ChargeTotals] = {}
         self._places: dict[RunningJob, tuple[str, int, _Key]] = {}
         for name in self.queues:
-            self._by_size[name], self._frees[name] = defaultdict(list), Counter()
+            self._by_size[name], self._frees[name] = defaultdict(list), ChargeTotals(live)
 
     def _below(self, queue: Queue) -> list[Queue]:
         named = (self._config.queues[name] for name in dict.fromkeys(queue.preempts))
@@ -64,18 +64,14 @@ class VictimIndex:
         tasks, key = job.run.allocation.tasks, (job.run.started + job.paused, -running_job.number)
         self._places[running_job] = (queue, tasks, key)
         insort(self._by_size[queue][tasks], (key, running_job))
-        for account, entry, amount in self._given_up(running_job, queue):
-            self._frees[queue][account, entry] += amount
+        self._frees[queue].add(self._given_up(running_job, queue))
 
     def discard(self, running_job: RunningJob) -> None:
         if running_job in self._places:
             queue, tasks, key = self._places.pop(running_job)
             alike = self._by_size[queue][tasks]
             del alike[bisect_left(alike, (key,))]
-            for account, entry, amount in self._given_up(running_job, queue):
-                self._frees[queue][account, entry] -= amount
-                if not self._frees[queue][account, entry]:  # the host may be removed
-                    del self._frees[queue][account, entry]
+            self._frees[queue].add(self._given_up(running_job, queue), -1)
 
     def _given_up(self, running_job: RunningJob, queue: str) -> Charges:
         """What preemption frees: everything if the job is ended, and only its slots if it is suspended."""
@@ -107,12 +103,10 @@ class VictimIndex:
         for (began, _), running_job in reversed(self._by_size[queue.name][tasks]):
             yield Victim(running_job, requeue, self._given_up(running_job, queue.name), (now - began) * tasks)
 
-    def freeable(self) -> Iterator[Charge]:
-        """What preempting every victim of every queue would free."""
-        return ((*place, amount) for frees in self._frees.values() for place, amount in frees.items() if amount)
+    def __bool__(self) -> bool:
+        return bool(self._places)
 
-    def freeable_by(self, by: Queue) -> Iterator[Charge]:
-        """What preempting every victim of queue `by` would free."""
-        for lower in self._below(by):
-            for (account, entry), amount in self._frees[lower.name].items():
-                yield account, entry, amount
+    def free_all(self, ledger: Ledger, by: Queue | None = None) -> None:
+        """Give a ledger what preempting every victim of queue `by`, or of every queue, would free."""
+        for lower in self._below(by) if by else self.queues.values():
+            self._frees[lower.name].give_to(ledger)

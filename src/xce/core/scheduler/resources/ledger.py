@@ -76,6 +76,10 @@ class Ledger:
         vector[list(entries)] = list(entries.values())
         return vector
 
+    def recount_slots(self) -> None:
+        """Call after changing the slots through `vector`."""
+        self.free_slots = int(np.maximum(self.vector(SLOTS), 0).sum())
+
     def take(self, charges: Iterable[Charge]) -> None:
         for account, entry, amount in charges:
             entries = self.free[account]
@@ -127,7 +131,7 @@ class Ledger:
         view = self.with_accounts(self, [SLOTS])
         slots = view.vector(SLOTS)
         np.minimum(slots, ceiling, out=slots)
-        view.free_slots = int(np.maximum(slots, 0).sum())
+        view.recount_slots()
         return view
 
     def without_slots_on(self, hosts: Counts) -> Ledger:
@@ -148,6 +152,37 @@ class Ledger:
                 self.free[account][entry] = theirs
                 if account == SLOTS and mine > 0:
                     self.free_slots -= mine - theirs if theirs > 0 else mine
+
+
+class ChargeTotals:
+    """A sum of many charges, kept as columns so that a ledger can be given all of it at once."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._accounts = ledger.free
+        self._dense: dict[int, array[int]] = {}  # by account, up to the last entry that was ever charged
+        self._sparse: dict[LedgerKey, int] = {}
+
+    def add(self, charges: Iterable[Charge], sign: int = 1) -> None:
+        for account, entry, amount in charges:
+            if isinstance(self._accounts[account], Sparse):
+                if total := self._sparse.pop((account, entry), 0) + sign * amount:
+                    self._sparse[account, entry] = total
+                continue
+            column = self._dense.get(account) or self._dense.setdefault(account, array("q"))
+            if entry >= len(column):
+                column.extend([0] * (entry + 1 - len(column)))
+            column[entry] += sign * amount
+
+    def columns(self) -> Iterator[tuple[int, Counts]]:
+        """The totals of each dense account, by entry. They may end before its last entry."""
+        for account, column in self._dense.items():
+            yield account, np.frombuffer(column, np.int64)[: len(self._accounts[account])]  # hosts may have gone
+
+    def give_to(self, ledger: Ledger) -> None:
+        for account, totals in self.columns():
+            ledger.vector(account)[: len(totals)] += totals
+        ledger.recount_slots()
+        ledger.give([(*place, amount) for place, amount in self._sparse.items()])
 
 
 def _only_counts(account: array[int] | Sparse) -> bool:
@@ -206,7 +241,7 @@ class ResourceLedgers:
                     ledger.free[account] = entries = entries[:size] + array("q", [0]) * (size - len(entries))
                 if host < size:
                     entries[host] = amounts.get(account, ALL_BITS)
-            ledger.free_slots = int(np.maximum(ledger.vector(SLOTS), 0).sum())
+            ledger.recount_slots()
         for entries in self.live.free:
             if isinstance(entries, Sparse):
                 entries.pop(host, None)

@@ -45,7 +45,7 @@ class RunningJobs:
         self.by_key: dict[tuple[int, int], RunningJob] = {}
         self._by_host_name: defaultdict[str, set[RunningJob]] = defaultdict(set)  # with the hosts that are gone
         self.by_end = EndTimeIndex()
-        self.victims = VictimIndex(ledgers.table.config)
+        self.victims = VictimIndex(ledgers.table.config, ledgers.live)
         self.holders: defaultdict[Cap, EndTimeIndex] = defaultdict(EndTimeIndex)
         self.suspended: dict[tuple[int, int], RunningJob] = {}  # by preemption, a run window or a host owner
         self.overtaken: defaultdict[tuple[int, int], Overtaken] = defaultdict(Overtaken)
