@@ -53,13 +53,13 @@ class BackfillReservation(Struct, eq=False, gc=False):
     ledger: Ledger
     placement: Placement | None = None
     compiled: CompiledRequest | None = None
-    _places: set[LedgerKey] | None = None  # stale for the `hold_now` reservation, where it is unused
+    _places: set[LedgerKey] | None = None
     reason: Reason | None = None  # cached, for the jobs that it keeps pending
     totals: ChargeTotals | None = None  # cached, of its charges
 
     @property
     def places(self) -> set[LedgerKey]:
-        self._places = self._places or {charge[:2] for charge in self.charges}
+        self._places = self._places or set(map(_PLACE, self.charges))
         return self._places
 
 
@@ -92,7 +92,6 @@ class BackfillReservations:
         self.resources = ResourceReservations(ledgers, running_jobs, placer)
         self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
         self._held_now: set[tuple[int, int]] = set()  # the jobs that share the first reservation
-        self._places: set[LedgerKey] = set()  # of all that is in `held`
         self._live_grew = False
         # A cache across sessions: the latest reservation that was the only one, and the inputs that it came from.
         self._kept: tuple[BackfillReservation, tuple[object, ...]] | None = None
@@ -101,7 +100,7 @@ class BackfillReservations:
         """Reset for a new session, with nothing reserved."""
         self._now, self._live_grew = now, False
         if self.held:
-            self.held, self._views, self._held_now, self._places = [], {}, set(), set()
+            self.held, self._views, self._held_now = [], {}, set()
         if self.resources.by_cap:
             self.resources.clear()
 
@@ -136,7 +135,10 @@ class BackfillReservations:
 
     def _are_unreserved(self, charges: Charges) -> bool:
         """Whether every view is sure to equal the live ledger in the entries that these charges name."""
-        return not self._live_grew and self._places.isdisjoint(map(_PLACE, charges))
+        for reservation in self.held:
+            if not reservation.places.isdisjoint(map(_PLACE, charges)):
+                return False
+        return not self._live_grew
 
     def _lowered(self, ledger: Ledger, reservations: list[BackfillReservation]) -> Ledger:
         # A future ledger can be below today's only where some reservation is charged.
@@ -253,7 +255,7 @@ class BackfillReservations:
             self._add(BackfillReservation(job, -math.inf, math.inf, [], self._ledgers.live.copy()))
         self._held_now.add(job.key)
         self.held[0].charges += charges
-        self._places = self._places.union(map(_PLACE, charges))
+        self.held[0].places.update(map(_PLACE, charges))
         for reservation in self.held:
             reservation.ledger.take(charges)
         self._lower_views(charges)
@@ -268,7 +270,6 @@ class BackfillReservations:
             kept = self._kept[0]
             if kept.job is job and kept.moment > self._now and kept.end == expected_end(job, kept.moment):
                 self.held.append(kept)
-                self._places = kept.places
                 kept.reason = kept.reason if job.indices is None else None  # an array may have lost elements
                 return kept
         reservation = self._earliest(job, compiled, open_alternatives)
@@ -321,7 +322,6 @@ class BackfillReservations:
             if reservation.moment <= other.moment < reservation.end:
                 other.ledger.take(reservation.charges)
         insort(self.held, reservation, key=_BY_MOMENT)
-        self._places = self._places | reservation.places if self._places else reservation.places
         self._views.clear()
         return reservation
 
