@@ -199,6 +199,10 @@ class Queries:
         """Those of `started` that have any part on this host, which may have been removed."""
         return [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.on_host(host)]
 
+    def hosts_with_jobs(self) -> set[str]:
+        """The hosts on which `started_on` finds any."""
+        return self._scheduler.scheduler_state.running_jobs.host_names()
+
     def started_jobs(self) -> list[Job]:
         """The started jobs as listings show them: each sweep once, without its chunks."""
         sweeps = [sweep.job for sweep in self._sweeps.states.values() if sweep.job.run]

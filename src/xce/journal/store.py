@@ -219,6 +219,12 @@ class Journal:
             stored = schema.read(database, "facts")  # read all, or a row with a damaged name would go unnoticed
         return {name: value for name, value in stored if name.startswith(prefix)}
 
+    def fact(self, name: str) -> bytes | None:
+        """One of the `facts`. The others, which include a large cluster's hosts, are read only if it is missing."""
+        with self._reading() as database:
+            row = schema.first(database, "facts", "WHERE name = ?", name)
+        return bytes(row[1]) if row and row[0] == name else self.facts(name).get(name)
+
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
         with self._reading() as database:
             yield from history.records(database, job_id, index)

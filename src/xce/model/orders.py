@@ -77,7 +77,7 @@ class Running(_Message, frozen=True, tag="Running"):
 
     usage: Usage
     items: int = 0  # that a chunk has run so far
-    is_urgent: bool = False  # the first host needs it, to enforce the job's limits or to write its report
+    is_urgent: bool = False  # the job has outgrown its reservation, or its first host needs it for limits or a report
 
 
 class Ended(_Message, frozen=True, tag="Ended"):

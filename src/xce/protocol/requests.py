@@ -410,6 +410,8 @@ class Program(Request, frozen=True):
 class ListNodes(Request, frozen=True):
     """Get a shared cluster's nodes and their health."""
 
+    unless_revision: str = ""  # of an earlier reply: leave the nodes out if none was added or removed since
+
 
 @_request("add_host", Access.ADMINISTRATORS, Retry.AGENT)
 class AddNode(Request, frozen=True):

@@ -15,19 +15,27 @@ _MAX_REPORTED_ID = 2**31  # so that a faulty host cannot use up the job ids
 
 
 def reconcile(
-    controller: Controller, jobs: Iterable[Job], known: Collection[AttemptId], *, same_lineage: bool
+    controller: Controller,
+    jobs: Iterable[Job],
+    known: Collection[AttemptId],
+    *,
+    same_lineage: bool,
+    amended: Collection[AttemptId] | None = None,
 ) -> list[Order]:
     """Return the orders that the launcher may have missed, and end the jobs that it has lost.
 
     `jobs` run on its host according to the journal, and `known` is what it holds. Its lineage is an id that changes
     whenever it may have lost a job. So a job that it lacks is launched again if that is the same, or else is lost.
     The caller commits the new lineage together with the losses, or a crash between the two would run lost jobs again.
+
+    If the host says which jobs it may have `amended` since their launch, any other needs no order unless it has events.
     """
     _reserve_reported_ids(controller, known)
     orders: list[Order] = []
     for job in jobs:
-        if AttemptId.of(job) in known:
-            orders += [order for order in controller.orders_for(job) if not isinstance(order, Launch)]
+        if (attempt := AttemptId.of(job)) in known:
+            if job.events or job.ending or job.chunk or amended is None or attempt in amended:
+                orders += [order for order in controller.orders_for(job) if not isinstance(order, Launch)]
         elif same_lineage:  # its launch never arrived
             orders += controller.orders_for(job)
         else:

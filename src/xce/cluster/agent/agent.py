@@ -65,7 +65,7 @@ class Agent:
             work.append(controller_monitor.run(self._node))
         if self._jobs:
             await self._jobs.host_agent.try_connect()  # without a launcher, the node still serves its users
-            work += self._jobs.host_agent.background_loops()
+            work += [*self._jobs.host_agent.background_loops(), self._jobs.reporter.run()]
         allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
         server = self._listen()
         try:
@@ -122,7 +122,7 @@ class Agent:
         elif isinstance(message, Setup):
             self._apply_setup(message)
         elif self._jobs:
-            self._jobs.host_agent.handle(message)
+            self._jobs.handle(message)
 
     def on_lease(self, until: float) -> None:
         self._lease_renewed.set()

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from msgspec import DecodeError
 
+from xce.cluster.agent.schedule import Schedule
 from xce.cluster.transport.bus import Bus
 from xce.cluster.transport.channel import ReliableChannel
 from xce.cluster.transport.messages import (
@@ -30,11 +31,13 @@ from xce.cluster.transport.messages import (
 )
 from xce.protocol.elims import ElimReport
 from xce.protocol.launcher import encode
+from xce.util.backoff import Backoff
 from xce.worker.host_lease import uptime
 
 log = logging.getLogger("xce")
 
-_RETRY_INTERVAL = 1.0
+_FIRST_RETRY = 1.0  # seconds. Later ones wait longer, or they would multiply the work of a leader that is behind
+_TIMER_SLACK = 0.001
 _MISSED_HEARTBEATS = 3
 
 Sample = tuple[dict[str, float], dict[str, str], ElimReport | None]  # from the kernel, report script and elims
@@ -65,7 +68,9 @@ class Uplink:
         self._subject = bus.node.subjects.up(bus.node.token)
         self._epoch = 0  # the highest so far: a leader with a lower one has been replaced
         self._nonce = os.urandom(8)
-        self._heartbeat_at = self._granted_at = self._lease_until = 0.0
+        self._heartbeat_at = self._next_heartbeat = self._granted_at = self._lease_until = 0.0
+        self._schedule = Schedule(self._timing.heartbeat)
+        self._retries = Backoff(_FIRST_RETRY, max(_FIRST_RETRY, self._timing.heartbeat / 2))
         self._wake = asyncio.Event()
 
     @property
@@ -93,8 +98,8 @@ class Uplink:
             self._bus.expect_answer(timeout)
             if self.link is None:
                 self._send(Connect(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now, LEVEL))
-            elif self._granted_at < self._heartbeat_at or now - self._heartbeat_at >= 0.9 * heartbeat:
-                self._heartbeat_at = now
+            elif self._granted_at < self._heartbeat_at or now > self._next_heartbeat - _TIMER_SLACK:
+                self._heartbeat_at, self._next_heartbeat = now, now + self._schedule.delay()
                 load, site, elims = self._sample()
                 load = {name: float(load[name]) for name in load}
                 self._send(Heartbeat(self.link.session, now, time.time(), {**load}, site, *self._health(), elims))
@@ -115,10 +120,11 @@ class Uplink:
         """Return the seconds until the next heartbeat or attempt to connect."""
         heartbeat = self._timing.heartbeat
         if self._bus.problem:
+            self._retries.reset()
             return min(heartbeat, 0.2)
         if self.link and self._granted_at >= self._heartbeat_at:
-            return self._heartbeat_at + heartbeat - uptime()
-        return heartbeat if self.refusal else min(heartbeat, _RETRY_INTERVAL)
+            return self._next_heartbeat - uptime()
+        return heartbeat if self.refusal else min(heartbeat, self._retries.next_delay())
 
     def reconnect(self) -> None:
         """Close the channel and open a new one, which makes the leader reconcile this node."""
@@ -127,6 +133,7 @@ class Uplink:
             link.close()
             self._nonce = os.urandom(8)
             self._listener.on_channel(None)
+        self._retries.reset()
         self._wake.set()
 
     def _send(self, envelope: object) -> None:
@@ -147,6 +154,7 @@ class Uplink:
                 self._take_grant(envelope)
             case UnknownSession() if envelope.epoch > self._epoch:
                 self._epoch = envelope.epoch
+                self._bus.note_answer()
                 self.reconnect()
             case UnknownSession() if link and envelope.session == link.session and envelope.epoch == self._epoch:
                 self.reconnect()
@@ -163,7 +171,8 @@ class Uplink:
 
     def _on_connected(self, grant: HostLeaseGrant) -> None:
         log.info("Connected to the leader of epoch %d", grant.session.epoch)
-        self._epoch, self.refusal, self._heartbeat_at = grant.session.epoch, None, 0.0
+        self._epoch, self.refusal = grant.session.epoch, None
+        self._heartbeat_at = self._next_heartbeat = 0.0
         self.link = ReliableChannel(grant.session, self._send, decode_down)
         self._take_grant(grant)
         self._listener.on_channel(self.link)
@@ -172,4 +181,5 @@ class Uplink:
     def _take_grant(self, grant: HostLeaseGrant) -> None:
         self._granted_at, self._lease_until = grant.uptime, grant.uptime + grant.seconds
         self._bus.note_answer()
+        self._retries.reset()
         self._listener.on_lease(self._lease_until)

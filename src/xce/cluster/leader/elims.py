@@ -18,6 +18,8 @@ class ElimAssignments:
         self._controller, self._members, self._heartbeats, self._leader = controller, members, heartbeats, leader
         self._reporters: dict[str, str] = {}  # by resource; empty while none of its hosts is reachable
         self._problems: dict[str, list[str]] = {}  # by node
+        self._config = controller.config
+        self._own_resources: dict[str, list[str]] = {}  # by node, under `_config`; finding them searches host groups
 
     def review(self) -> set[str]:
         """Choose the reporters again, and return the nodes whose settings have changed."""
@@ -73,7 +75,13 @@ class ElimAssignments:
 
     def _own(self, node: str) -> list[str]:
         member = self._members.by_name.get(node)
-        return per_host_resources(self._controller.config, node) if member and member.runs_jobs else []
+        if not (member and member.runs_jobs):
+            return []
+        if (config := self._controller.config) is not self._config:
+            self._config, self._own_resources = config, {}
+        if node not in self._own_resources:
+            self._own_resources[node] = per_host_resources(config, node)
+        return self._own_resources[node]
 
     def _shared(self, node: str) -> list[str]:
         return [name for name, reporter in self._reporters.items() if reporter == node]

@@ -138,7 +138,7 @@ def _may_have_old_standby(node: Node, journal: Journal) -> bool:
 
     Those of the old release go first, so that every controller stays a standby until the last of them is upgraded.
     """
-    if not journal.facts(HOST_LEASE) or journal.facts(LEADER_LEVEL):
+    if not journal.fact(HOST_LEASE) or journal.fact(LEADER_LEVEL):
         return False
     members = Members(journal, node.settings.cluster).by_name.values()
     return any("controller" in member.roles and member.token != node.token for member in members)

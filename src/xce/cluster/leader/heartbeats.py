@@ -39,6 +39,8 @@ MISSED_HEARTBEATS = 3
 # A shepherd checks the host lease every two seconds, a kill takes a moment, and clocks drift.
 _KILL_MARGIN = 5
 _DRIFT = 1.01
+_LONGEST_TICK = 2.0  # seconds. A leader that takes longer was too busy to read heartbeats
+MAX_JOINING = 64  # hosts that may be sending their state at once, so that NATS never has to hold that of thousands
 
 
 @dataclass
@@ -86,13 +88,16 @@ class HeartbeatTracker:
         earlier_lease: float,
         listener: Listener,
     ) -> None:
-        self._bus, self._members, self._epoch = bus, members, epoch
+        self._bus, self._members, self.epoch = bus, members, epoch
         self._is_leader, self._listener = is_leader, listener
         self._subjects, self._timing = bus.node.subjects, bus.node.timing
         self._earlier_leases_end = _with_margin(earlier_lease)
         self._nodes: dict[str, NodeConnection] = {}
         self._warnings: dict[str, str] = {}
         self._serials = count(1)
+        self._joining: set[str] = set()  # tokens that were accepted since the last tick, and have sent no packet yet
+        self._waiting: dict[str, Connect] = {}  # by token, in order of arrival
+        self._longest_tick = min(self._timing.heartbeat, _LONGEST_TICK)
         self._ticked_at = uptime()
         self.clock = 0.0
         """Seconds since takeover. It stops during the leader's own outages, so that nodes are not blamed for them."""
@@ -131,14 +136,16 @@ class HeartbeatTracker:
         elapsed, self._ticked_at = now - self._ticked_at, now
         if not self._is_leader() or self._bus.problem:
             return
-        self.clock += min(elapsed, self._timing.heartbeat)
+        self.clock += min(elapsed, self._longest_tick)
         if self.clock < self._timing.heartbeat:  # later, the reply to a heartbeat announces the new leader
-            self._bus.send(self._subjects.everyone, encode(UnknownSession(SessionId(0, 0), self._epoch)))
+            self._bus.send(self._subjects.everyone, encode(UnknownSession(SessionId(0, 0), self.epoch)))
+        self._joining.clear()
+        self._accept_waiting()
         lease = _with_margin(self._timing.host_lease)
         for member in list(self._members.by_token.values()):
             node = self.of(member)
-            silence = self._now() - node.last_heard
-            if not node.lease_is_over and self.clock - node.last_heard > lease and self.has_outlived_earlier_leases:
+            silence = self.clock - node.last_heard
+            if not node.lease_is_over and silence > lease and self.has_outlived_earlier_leases:
                 node.lease_is_over = True
                 self.disconnect(member)
             elif node.channel and not node.is_silent and silence > MISSED_HEARTBEATS * node.channel.request.heartbeat:
@@ -153,7 +160,7 @@ class HeartbeatTracker:
         channel, node.channel = node.channel, None
         if channel:
             channel.close()
-            self._send(member.token, UnknownSession(channel.link.session, self._epoch))
+            self._send(member.token, UnknownSession(channel.link.session, self.epoch))
         self._listener.on_change(member.name)
 
     def forget(self, member: Member) -> None:
@@ -163,7 +170,7 @@ class HeartbeatTracker:
 
     def _now(self) -> float:
         """Return `clock` including the time since the last tick, so that a silence is never overestimated."""
-        return self.clock + min(uptime() - self._ticked_at, self._timing.heartbeat)
+        return self.clock + min(uptime() - self._ticked_at, self._longest_tick)
 
     def _warn_once(self, token: str, why: str) -> None:
         if self._warnings.get(token) != why:
@@ -183,22 +190,30 @@ class HeartbeatTracker:
             return
         member = self._members.by_token.get(token)
         if isinstance(envelope, Connect):
-            self._answer_connect(token, member, envelope)
+            if member and member.roles == ("host",):
+                self._waiting[token] = envelope
+                self._accept_waiting()
+            else:  # controllers, servers and login nodes are few, and users wait for them
+                self._answer_connect(token, member, envelope)
             return
         channel = member and self.of(member).channel
         if not member or not channel or channel.link.session != envelope.session:
-            self._send(token, UnknownSession(envelope.session, self._epoch))
+            self._send(token, UnknownSession(envelope.session, self.epoch))
         elif isinstance(envelope, Packet):
             self._take_packet(member, channel, envelope)
         else:
             self._take_heartbeat(member, envelope)
 
+    def _accept_waiting(self) -> None:
+        while self._waiting and len(self._joining) < MAX_JOINING:
+            token = next(iter(self._waiting))
+            self._answer_connect(token, self._members.by_token.get(token), self._waiting.pop(token))
+
     def _answer_connect(self, token: str, member: Member | None, request: Connect) -> None:
         if member is None or member.revoked:
             why = wire.REVOKED if member else wire.NOT_A_MEMBER
-            self._send(
-                token, ConnectRefused(request.nonce, f"{why}. Add it with 'xce cluster add-host'", member is not None)
-            )
+            advice = "Join with a token from 'xce cluster token', or a bundle from 'xce cluster add-host'"
+            self._send(token, ConnectRefused(request.nonce, f"{why}. {advice}", member is not None))
             return
         node = self.of(member)
         channel = node.channel
@@ -212,13 +227,17 @@ class HeartbeatTracker:
                 return
             if channel:
                 channel.close()
-            identity = SessionId(self._epoch, next(self._serials))
+            identity = SessionId(self.epoch, next(self._serials))
             channel = NodeChannel(member.name, identity, request, partial(self._send, token), self._listener.on_open)
             node.channel, node.version, node.refusal = channel, release_of(request.version[:40]), ""
+            self._joining.add(token)
             self._listener.on_change(member.name)
         self._send(token, Connected(request.nonce, self._grant(member, channel.link.session, request.uptime), LEVEL))
 
     def _take_packet(self, member: Member, channel: NodeChannel, packet: Packet) -> None:
+        if member.token in self._joining:
+            self._joining.remove(member.token)
+            self._accept_waiting()
         try:
             messages = channel.link.take(packet)
         except (ValueError, RecursionError) as error:

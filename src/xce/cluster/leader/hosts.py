@@ -1,7 +1,6 @@
 """The leader's host manager: it routes orders to hosts, applies their reports, and reconciles them on connection."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -82,7 +81,7 @@ class HostManager:
             return
         if state.machine and not is_plausible(state.machine):
             state = replace(state, machine=None, lineage=None, problem="It reported invalid hardware values")
-        channel.state, channel.known = state, set(state.known)
+        channel.state, channel.known = replace(state, known=[]), set(state.known)
         self._connected.append(channel)
         self._send_setups({channel.name, *self.elims.review()})
 
@@ -147,7 +146,7 @@ class HostManager:
         """Reconcile the hosts that have connected, and deal with those that have gone."""
         connected, self._connected = [channel for channel in self._connected if not channel.link.is_closed], []
         changed, self._changed = self._changed, set()
-        absent = [name for name in changed if self._heartbeats.channel(name) is None]
+        absent = [name for name in changed if self._may_lose_jobs(name)]
         for channel in connected:
             self._reconcile(channel, self.jobs_of(channel.name))
             changed.add(channel.name)
@@ -158,6 +157,10 @@ class HostManager:
             self._members_changed = False
             self._apply_members()
         self.update_availability(changed)
+
+    def _may_lose_jobs(self, name: str) -> bool:
+        member = self._members.by_name.get(name)
+        return member is None or self._heartbeats.of(member).lease_is_over
 
     def _apply_members(self) -> None:
         """Update the configuration. A host whose `[hosts]` table does not fit its hardware is left out, alone."""
@@ -197,12 +200,9 @@ class HostManager:
         """Return the started jobs of which this is the first host."""
         return [job for job in self._controller.started_on(name) if first_host(job) == name]
 
-    def jobs_by_host(self) -> dict[str, list[Job]]:
-        """Return the started jobs by their first host."""
-        jobs = defaultdict(list)
-        for job in self._controller.started():
-            jobs[first_host(job)].append(job)
-        return jobs
+    def note_former_members(self) -> None:
+        """Have the next turn check the jobs of hosts that were revoked under an earlier leader."""
+        self._changed |= self._controller.hosts_with_jobs() - self._members.by_name.keys()
 
     def update_availability(self, names: Iterable[str]) -> None:
         """Tell the scheduler whether these hosts can be given jobs."""
@@ -245,7 +245,9 @@ class HostManager:
         member, state = self._members.by_name.get(channel.name), channel.state
         if not (member and member.runs_jobs and state and state.lineage and state.machine):
             return
-        orders = reconcile(self._controller, jobs, channel.known, same_lineage=state.lineage == member.lineage)
+        amended = None if state.amended is None else set(state.amended)
+        is_same = state.lineage == member.lineage
+        orders = reconcile(self._controller, jobs, channel.known, same_lineage=is_same, amended=amended)
         channel.known.difference_update(map(AttemptId.of, jobs))
         self.multi_host.reconcile(channel)
         orphans = [Terminate(attempt, Term.LOST, "The job is no longer assigned here.") for attempt in channel.known]

@@ -38,7 +38,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
 
 def config_text(journal: Journal) -> bytes | None:
     """Return the text of xce.toml that is in force."""
-    return journal.facts(CONFIG).get(CONFIG)
+    return journal.fact(CONFIG)
 
 
 class Members:
@@ -50,8 +50,9 @@ class Members:
         self.by_token = {member.token: member for member in stored}
         self.by_name = {member.name: member for member in self.by_token.values() if not member.revoked}
         self.text = config_text(journal) or b""
-        self.plan = journal.facts(_PLAN).get(_PLAN, b"")  # plan.json, once the servers have changed
+        self.plan = journal.fact(_PLAN) or b""  # plan.json, once the servers have changed
         self.enrolment = Records(journal)
+        self.revision = 0  # rises whenever a member is added, revoked, returned or deleted
         self._changed: dict[str, bytes | None] = {}
         self._host_names = {member.name for member in self.by_token.values() if "host" in member.roles}
         self._host_tables: HostTables | None = None
@@ -80,6 +81,7 @@ class Members:
     def update(self, member: Member) -> None:
         if member != (before := self.by_token.get(member.token)):
             self._note_change(before, member)
+            self.revision += before is None or replace(before, machine=member.machine, lineage=member.lineage) != member
             self.by_token[member.token] = member
             self._changed[_MEMBER + member.token] = msgpack.encode(member)
             if not member.revoked:
@@ -94,6 +96,7 @@ class Members:
         """Delete returned hosts. Their certificates stay useless, since NATS and the leader admit only members."""
         for member in returned:
             del self.by_token[member.token]
+            self.revision += 1
             self._changed[_MEMBER + member.token] = None
         self.enrolment.delete_enrolments(member.token for member in returned)
         self._host_names = {member.name for member in self.by_token.values() if "host" in member.roles}

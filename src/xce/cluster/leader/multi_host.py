@@ -96,9 +96,9 @@ class MultiHostJobs:
 
     def reconcile(self, channel: NodeChannel) -> None:
         """Remove the host's valid parts from `channel.known`, and repeat the orders that they may have missed."""
-        for attempt, each in self._jobs.items():
-            if attempt not in channel.known:
-                each.running_on.discard(channel.name)
+        for attempt in map(AttemptId.of, self._controller.started_on(channel.name)) if self._jobs else ():
+            if attempt in self._jobs and attempt not in channel.known:
+                self._jobs[attempt].running_on.discard(channel.name)
         for attempt in list(channel.known):
             job = self._controller.running(attempt)
             state = self._state_of(job) if job else None

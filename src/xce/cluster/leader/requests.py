@@ -39,11 +39,14 @@ class LeaderRequests:
         self.issuer = Issuer(self.node, self.members, self)
 
     async def list_nodes(self, context: Context, request: requests.ListNodes) -> object:
-        # A server remembers every revoked member that it is told of, and refuses those that are not listed.
-        members = [self._describe(context, member) for member in self.members.by_token.values() if not member.returned]
-        enrolment = self.issuer.for_servers()
+        revision = f"{self.heartbeats.epoch}.{self.members.revision}"
+        reply = {"leader": self.node.name, "revision": revision, **self.issuer.for_servers()}
+        if request.unless_revision != revision:
+            # A server remembers every revoked member that it is told of, and refuses those that are not listed.
+            listed = (member for member in self.members.by_token.values() if not member.returned)
+            reply["members"] = [self._describe(context, member) for member in listed]
         await context.commit()
-        return {"leader": self.node.name, "now": time.time(), "members": members, **enrolment}
+        return {**reply, "now": time.time()}
 
     async def add_node(self, context: Context, request: requests.AddNode) -> None:
         self._refuse_token_hosts(context)

@@ -32,6 +32,7 @@ from xce.journal import Journal
 from xce.model.audit import CONFIGURATION, DAEMON
 from xce.model.errors import XceError
 from xce.model.job import Job
+from xce.model.orders import Ended
 from xce.protocol.launcher import StartTask
 from xce.server.clients.connection import Caller, Connection, RetryLater
 from xce.server.clients.listener import serve_connection
@@ -51,7 +52,7 @@ _SNAPSHOT_INTERVAL = 10  # seconds between two checks of the stream's size
 
 def longest_host_lease(journal: Journal) -> float:
     """Return the longest host lease, in seconds, that an earlier leader may have granted."""
-    stored = journal.facts(HOST_LEASE).get(HOST_LEASE)
+    stored = journal.fact(HOST_LEASE)
     return msgpack.decode(stored, type=float) if stored else 0.0
 
 
@@ -80,8 +81,7 @@ class Leader(Service):
     async def run(self) -> None:
         """Lead the cluster. This ends only by an exception."""
         self.host_manager.update_availability(self.engine.controller.config.hosts)
-        for name in self.host_manager.jobs_by_host():
-            self.host_manager.note_change(name)
+        self.host_manager.note_former_members()
         self.heartbeats.open()
         self.engine.current().audit("", DAEMON, self.node.name, "became the leader")
         try:
@@ -132,8 +132,10 @@ class Leader(Service):
 
     def on_message(self, channel: NodeChannel, message: Up) -> None:
         match message:
-            case Reports():
-                self.engine.current()
+            case Reports(reports):
+                # Mere usage waits for the next tick's turn, or each host's message would cause a session.
+                if any(isinstance(report, Ended) or report.is_urgent for report in reports):
+                    self.engine.current()
                 self.host_manager.take_reports(channel, message)
             case NodeState():
                 self.host_manager.take_state(channel, message)

@@ -154,6 +154,7 @@ class NodeState(_Tagged, frozen=True, tag="Arrival"):
     lineage: str | None = None  # None: it has no launcher
     known: list[AttemptId] = []
     problem: str = ""  # why it has none
+    amended: list[AttemptId] | None = None  # those of `known` that may have been suspended or given new limits
 
 
 class Reports(_Tagged, frozen=True, tag="Reports"):

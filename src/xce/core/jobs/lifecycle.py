@@ -178,7 +178,7 @@ class Lifecycle:
             self._propagate()
         else:
             job.usage = report.usage
-            self._scheduler.update(job)
+            self._scheduler.follow_usage(job)
             self._scheduler.scheduler_state.plugins.tell("usage_reported", job, report.usage)
 
     def modified(self, job: Job, *, limits_changed: bool) -> None:

@@ -52,6 +52,7 @@ class GrowingReservations:
         assert job.run
         job.run = replace(job.run, allocation=_with_memory(job.run.allocation, min(round_up(peak), job.run.asked_mem)))
         self._store.touch(job)
+        self._scheduler.update(job)
         self._note(job)
         self._scheduler.predictor.learn_peak(job, peak)
         self._waiting.history_changed(job)

@@ -137,13 +137,12 @@ class Scheduler:
         """Switch to a new configuration. If it raises ConfigError, nothing has changed."""
         plugins = Plugins(config, self.fair_share, self._extra, self.scheduler_state.plugins)
         now, earlier = self._timers.now, self.scheduler_state
-        started = earlier.running_jobs.release_all(now)
+        self.fair_share.release_all(now)
         self.fair_share.configure(config)
         self._install(config, plugins)
         self._session = Session(self.scheduler_state, self.pending, self._reasons)
         self.scheduler_state.placer.caching = earlier.placer.caching
-        for job in started:
-            self.scheduler_state.running_jobs.enter(job, now)
+        self.scheduler_state.running_jobs.take_over(earlier.running_jobs, now)
         for host, load in self._loads.items():
             self.report_load(host, load)
         for queue, host in self._accept_interval_ends:
@@ -409,6 +408,16 @@ class Scheduler:
         self._due = True
         if self._closed_queues:
             self._check_run_window(job)
+
+    def follow_usage(self, job: Job) -> None:
+        """As `update`, when only the job's usage has changed."""
+        assert job.run and job.usage
+        allocation = job.run.allocation
+        if len(allocation.buckets) > 1 or _has_phases(allocation):
+            self.update(job)
+        else:
+            self.scheduler_state.running_jobs.follow_memory(job, job.usage.mem)
+            self._due = True
 
     def _check_run_window(self, job: Job) -> None:
         """Have the next session suspend a job that brun, bswitch or bresume set running outside its run windows."""

@@ -67,6 +67,7 @@ class JobMonitor:
         self._run_limit: float | None = job.spec.request.run_limit
         self._mem_limit = job.spec.request.mem_limit
         self._predicted_mem = job.run.predicted_mem if job.run else 0  # 0 once it has outgrown that
+        self._urgent_above = math.inf  # from then on the peak that was last reported, since its reservation must follow
         self._cpu_limit = job.spec.program.cpu_limit
         self._swap_limit = job.spec.program.swap_limit
         self._process_limit = job.spec.program.process_limit
@@ -308,7 +309,10 @@ class JobMonitor:
                 self.end(Term.LOST, "The cluster's folder was deleted.")
 
     def _running(self) -> Running:
-        return Running(self._attempt, self.usage())
+        usage = self.usage()
+        if is_urgent := usage.peak_mem > self._urgent_above:
+            self._urgent_above = usage.peak_mem
+        return Running(self._attempt, usage, is_urgent=is_urgent)
 
     def _sample(self, now: float) -> None:
         tree = self._tree
@@ -324,7 +328,7 @@ class JobMonitor:
         if used.processes:
             self._memory.add(monotonic() - self._started, used.mem)
         if 0 < self._predicted_mem < used.peak_mem:
-            self._predicted_mem, self._next_report = 0, now
+            self._predicted_mem, self._urgent_above, self._next_report = 0, 0, now
             prefer_for_oom_kill(member.pid for member in tree.members())
         self._check_limits(used)
 

@@ -139,16 +139,19 @@ def _end_once_there_is_room(disk: FullDiskWatcher, server: subprocess.Popen[byte
 def _sync_users(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:
     """Follow the leader's member list. However many hosts join at once, NATS reloads once in each interval at most."""
     port = EnrolmentPort(node, users.plan.servers[node.name].enrolment.listener)
+    revision = ""  # of the member list that `users` has
     while not stopping.wait(min(_POLL_INTERVAL, node.timing.heartbeat)):
         try:
             _follow_plan(node, users, server)
-            roster = ask(node, "roster", _TIMEOUT)
+            roster = ask(node, "roster", _TIMEOUT, unless_revision=revision)
         except (XceError, OSError):
             continue  # the agent logs the leader's absence
         port.set_open(roster.get("enrolling", False))
         try:
             has_new_signers = "signers" in roster and users.trust(roster["signers"])  # an older leader lists none
-            if users.follow(msgspec.convert(roster["members"], list[Member])) or has_new_signers:
+            has_new_users = "members" in roster and users.follow(msgspec.convert(roster["members"], list[Member]))
+            revision = roster.get("revision", "")
+            if has_new_users or has_new_signers:
                 server.send_signal(signal.SIGHUP)  # NATS then also drops the connections of users that are gone
         except (XceError, OSError) as error:
             log.error("Cannot bring NATS's users up to date: %s", error)

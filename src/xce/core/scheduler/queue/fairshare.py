@@ -138,6 +138,12 @@ class FairShare:
             self._changed[account] = None
         account.running += slots
 
+    def release_all(self, now: float) -> None:
+        """Remove the running slots of every account, as `configure` requires."""
+        for account in self._accounts.values():
+            if account.running:
+                self.run(account, -account.running, now)
+
     def drain(self) -> list[PastUse]:
         """The accounts that have changed since the last call, for the journal."""
         changed, self._changed = self._changed, {}

@@ -12,6 +12,7 @@ from xce.core.scheduler.resources.ledger import Cap, Charges
 from xce.model.job import Bucket, Job
 
 _NUMBER = attrgetter("number")
+_FEW_ENDS = 100  # inserting so many takes about as long as sorting them in
 
 
 class RunningJob(Struct, eq=False, gc=False):
@@ -40,11 +41,25 @@ class EndTimeIndex:
     """Running jobs in order of expected end. They are grouped by end, since many jobs share the same few limits."""
 
     def __init__(self) -> None:
-        self.ends: list[float] = []  # rising
+        self._ends: list[float] = []  # rising
+        self._new_ends: list[float] = []  # not yet among those
         self._due: dict[float, list[RunningJob]] = {}  # oldest first
 
+    @property
+    def ends(self) -> list[float]:
+        """The expected ends, rising. They are sorted only now, since a restart or a reload adds all jobs at once."""
+        if new := self._new_ends:
+            if len(new) > _FEW_ENDS:
+                self._ends += new
+                self._ends.sort()
+            else:
+                for end in new:
+                    insort(self._ends, end)
+            new.clear()
+        return self._ends
+
     def __bool__(self) -> bool:
-        return bool(self.ends)
+        return bool(self._due)
 
     def __iter__(self) -> Iterator[RunningJob]:
         return chain.from_iterable(map(self._due.__getitem__, self.ends))
@@ -73,7 +88,7 @@ class EndTimeIndex:
         together = self._due.get(running_job.end)
         if together is None:
             self._due[running_job.end] = [running_job]
-            insort(self.ends, running_job.end)
+            self._new_ends.append(running_job.end)
         elif together[-1].number < running_job.number:
             together.append(running_job)
         else:
@@ -84,4 +99,5 @@ class EndTimeIndex:
         if len(together) > 1:
             del together[bisect_left(together, running_job.number, key=_NUMBER)]
         else:
-            del self._due[running_job.end], self.ends[bisect_left(self.ends, running_job.end)]
+            ends = self.ends
+            del self._due[running_job.end], ends[bisect_left(ends, running_job.end)]

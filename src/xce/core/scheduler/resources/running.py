@@ -83,6 +83,33 @@ class RunningJobs:
         if running_job.charges != before:
             self._gained(before)
 
+    def follow_memory(self, job: Job, used: int) -> None:
+        """Follow a change in the memory use of a job that has one bucket. It is a quicker `update`."""
+        running_job = self.by_key[job.key]
+        charges = running_job.charges
+        if running_job.used_mem:
+            account, host, before = charges[-1]
+            charges = charges[:-1]
+        elif used and (number := self._ledgers.table.ids.get(running_job.buckets[0].host)) is not None:
+            account, host, before = self._ledgers.accounts["mem"], number, 0
+        else:
+            return
+        excess = used
+        for charged, _, amount in charges:
+            if charged == account:
+                excess -= amount
+        excess = max(0, excess)
+        self._used_mem[host] += used - running_job.used_mem
+        running_job.used_mem = used
+        running_job.charges = (*charges, (account, host, excess)) if used else charges
+        if excess != before:
+            change = [(account, host, excess - before)]
+            self._ledgers.live.take(change)
+            self._changed(change)
+            self._gained(change)
+            if self.victims.queues:
+                self.victims.follow_memory(running_job, change[0])
+
     def leave(self, job: Job, now: float) -> None:
         running_job = self.by_key.pop(job.key)
         for bucket in running_job.buckets:
@@ -100,11 +127,16 @@ class RunningJobs:
         quotas = [quota for quota in self._limits.quotas(job.spec.request) if quota.resource == "slots"]
         return self._ledgers.charges(slots, quotas)
 
-    def release_all(self, now: float) -> list[Job]:
-        """Release every job's charges, and return the jobs, oldest first, to be entered under a new configuration."""
+    def take_over(self, earlier: "RunningJobs", now: float) -> None:
+        """Charge the jobs of an earlier configuration under this one. `earlier` is of no use afterwards."""
+        self.by_key, self._by_host_name, self._numbers = earlier.by_key, earlier._by_host_name, earlier._numbers
         for running_job in self.by_key.values():
-            self._release(running_job, now)
-        return [running_job.job for running_job in self.by_key.values()]
+            running_job.caps, running_job.account, running_job.used_mem = (), None, 0
+            self._charge(running_job, self._holdings(running_job, now), now)
+
+    def host_names(self) -> set[str]:
+        """The hosts that have jobs, with those that have been removed."""
+        return {name for name, jobs in self._by_host_name.items() if jobs}
 
     def on_host(self, name: str) -> list[RunningJob]:
         """The jobs that have any part on a host, earliest start first. The host may have been removed."""
