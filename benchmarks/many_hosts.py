@@ -35,6 +35,7 @@ from xce.client import wire
 from xce.cluster.admin import plan
 from xce.cluster.admin.authority import Authority
 from xce.cluster.admin.nats.config import ACCOUNT_FILE
+from xce.cluster.agent.job_reports import USAGE_INTERVAL
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.replication.chain import Position
 from xce.cluster.replication.replica import POSITION
@@ -191,7 +192,7 @@ def measure(site, seconds):
     leader = site.cluster[site.login.leader(60)]
     standby = next(site.cluster[name] for name in CONTROLLERS if name != leader.name)
     process = psutil.Process(leader.processes["controller"].pid)
-    time.sleep(leader.node.timing.heartbeat)
+    time.sleep(USAGE_INTERVAL)  # until then, less usage is new than later
     share, rates, latencies = watch_leader(site, process, seconds)
     yield "Heartbeats a second", rates["heartbeats"], ",.0f"
     yield "Usage reports a second", rates["reports"], ",.0f"

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from xce.cluster.leader import heartbeats as module
-from xce.cluster.leader.heartbeats import HeartbeatTracker
+from xce.cluster.leader.heartbeats import MAX_JOINING, HeartbeatTracker
 from xce.cluster.leader.membership import Members
 from xce.cluster.node import Node, Settings
 from xce.cluster.transport.messages import (
@@ -18,6 +18,7 @@ from xce.cluster.transport.messages import (
     Heartbeat,
     HostLeaseGrant,
     OpenTunnel,
+    Packet,
     UnknownSession,
     decode_down_envelope,
 )
@@ -36,7 +37,7 @@ class Leader:
     def __init__(self, folder, earlier_lease=LEASE):
         self.node = Node(Path(folder), Settings("test", "c", "c", ("controller",), ("tls://nowhere",)))
         self.now, self.leads, self.sent = 0.0, True, []
-        members = Members(Journal(folder / "journal.db"), "test")
+        self.members = members = Members(Journal(folder / "journal.db"), "test")
         members.add("token", "n1", ["host"])
         module.uptime = lambda: self.now
         self.listener = Mock()
@@ -50,9 +51,9 @@ class Leader:
     def send(self, subject, payload):
         self.sent.append(decode_down_envelope(payload))
 
-    def hear(self, envelope):
+    def hear(self, envelope, token="token"):
         self.sent.clear()
-        self._listener(self.node.subjects.up("token"), encode(envelope))
+        self._listener(self.node.subjects.up(token), encode(envelope))
         return self.sent[0] if self.sent else None
 
     def join(self):
@@ -135,5 +136,34 @@ def test_the_leaders_own_outage_or_freeze_is_not_held_against_a_host(play):
         leader.now += 1000
         leader.wait(1)
         assert leader.host.is_reachable
+
+    play(scenario)
+
+
+def test_a_long_pause_of_the_leader_leaves_a_host_time_to_repeat_its_heartbeat(play):
+    def scenario(leader):
+        leader.join()
+        leader.wait(5)
+        leader.now += 20
+        leader.wait(8)
+        assert leader.host.is_reachable
+
+    play(scenario)
+
+
+def test_hosts_that_connect_together_are_accepted_in_turn_and_other_nodes_at_once(play):
+    def scenario(leader):
+        def connect(name, roles):
+            leader.members.add(name, name, roles)
+            return leader.hear(Connect(name.encode(), PROTOCOL, VERSION), name)
+
+        answers = [connect(f"h{number}", ["host"]) for number in range(MAX_JOINING + 3)]
+        assert [answer is not None for answer in answers] == [True] * MAX_JOINING + [False] * 3
+        assert leader.hear(Packet(answers[0].grant.session, 0), "h0").nonce == b"h%d" % MAX_JOINING
+        assert connect("login", []).nonce == b"login"
+        leader.sent.clear()
+        leader.wait(1)  # those that were accepted and have died hold up nobody
+        accepted = [each.nonce for each in leader.sent if isinstance(each, Connected)]
+        assert accepted == [b"h%d" % (MAX_JOINING + 1), b"h%d" % (MAX_JOINING + 2)]
 
     play(scenario)

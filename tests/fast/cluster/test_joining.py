@@ -74,3 +74,19 @@ def test_a_new_controller_and_a_host_that_does_not_fit_its_table_fall_back_to_a_
     leader.probe("n7", slots=3)
     leader.turn()
     assert [leader.controller.config.hosts[name].slots for name in ("n2", "n7")] == [0, 3]
+
+
+def test_the_revision_of_the_members_changes_with_what_the_servers_need(tmp_path):
+    leader = Leader(tmp_path)
+    members, seen = leader.members, {leader.members.revision}
+    leader.probe("n1", slots=2)
+    assert members.revision in seen
+    for change in (
+        lambda: members.add("second", "n2", ["host"]),
+        lambda: members.update(replace(members.by_token["second"], revoked=True)),
+        lambda: members.set_returned(members.by_token["second"]),
+        lambda: members.delete([members.by_token["second"]]),
+    ):
+        change()
+        assert members.revision not in seen
+        seen.add(members.revision)

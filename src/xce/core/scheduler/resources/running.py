@@ -94,11 +94,8 @@ class RunningJobs:
             account, host, before = self._ledgers.accounts["mem"], number, 0
         else:
             return
-        excess = used
-        for charged, _, amount in charges:
-            if charged == account:
-                excess -= amount
-        excess = max(0, excess)
+        reserved = _charged(charges, account, host)
+        excess = used - reserved if used > reserved else 0
         self._used_mem[host] += used - running_job.used_mem
         running_job.used_mem = used
         running_job.charges = (*charges, (account, host, excess)) if used else charges
@@ -271,7 +268,7 @@ class RunningJobs:
         if host is None:
             return ()
         mem = self._ledgers.accounts["mem"]
-        reserved = sum(amount for account, entry, amount in charges if account == mem and entry == host)
+        reserved = _charged(charges, mem, host)
         if len((allocation := running_job.job.run.allocation).buckets) > 1:
             # `used` is the sum over all of its hosts. The first one's part is taken to be as its reservation or tasks.
             if total := allocation.memory:
@@ -369,9 +366,17 @@ class RunningJobs:
             del gains[:-_REMEMBERED_GAINS]
 
 
+def _charged(charges: Charges, account: int, entry: int) -> int:
+    total = 0
+    for each_account, each_entry, amount in charges:
+        if each_account == account and each_entry == entry:
+            total += amount
+    return total
+
+
 def _unreserved_checkouts(checked_out: Mapping[int, int], charges: Charges) -> Iterator[Charge]:
     """The charges for tokens that a job has checked out beyond its reservation."""
     for pool, amount in checked_out.items():
-        reserved = sum([each for account, entry, each in charges if account == POOLS and entry == pool])
+        reserved = _charged(charges, POOLS, pool)
         if amount > reserved:
             yield POOLS, pool, amount - reserved
