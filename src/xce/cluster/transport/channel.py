@@ -13,7 +13,7 @@ T = TypeVar("T")
 PACKET_BYTES = 128 * 1024
 WINDOW_BYTES = 2**20  # in flight at once, so that NATS never drops the receiver as a slow consumer
 MAX_MESSAGE = 64 * 2**20
-RESEND_AFTER = 1.0
+RESEND_AFTER = 1.0  # seconds. It doubles twice, or thousands of hosts would flood a leader that is busy
 _ACKNOWLEDGE_AFTER = 0.1  # seconds for which an acknowledgement waits to piggyback on data
 
 
@@ -39,6 +39,7 @@ class ReliableChannel(Generic[T]):
         self._resend_timer: asyncio.TimerHandle | None = None
         self._acknowledge_timer: asyncio.TimerHandle | None = None
         self._progress_at = 0.0
+        self._resend_after = RESEND_AFTER
 
     @property
     def backlog(self) -> int:
@@ -61,7 +62,7 @@ class ReliableChannel(Generic[T]):
         while self._delivered < packet.received and self._in_flight:
             self._bytes_in_flight -= len(self._in_flight.popleft())
             self._delivered += 1
-            self._progress_at = self._loop.time()
+            self._progress_at, self._resend_after = self._loop.time(), RESEND_AFTER
         is_next = packet.number == self._received + 1
         if is_next:
             self._received += 1
@@ -101,11 +102,11 @@ class ReliableChannel(Generic[T]):
         if not self._in_flight:
             return
         now = self._loop.time()
-        if now - self._progress_at >= RESEND_AFTER:
-            self._progress_at = now
+        if now - self._progress_at >= self._resend_after:
+            self._progress_at, self._resend_after = now, min(2 * self._resend_after, 4 * RESEND_AFTER)
             for number, data in enumerate(self._in_flight, self._delivered + 1):
                 self._send(number, data)
-        self._resend_timer = self._loop.call_at(self._progress_at + RESEND_AFTER, self._resend)
+        self._resend_timer = self._loop.call_at(self._progress_at + self._resend_after, self._resend)
 
     def _send(self, number: int = 0, data: bytes = b"") -> None:
         if self._acknowledge_timer:

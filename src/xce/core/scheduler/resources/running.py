@@ -281,17 +281,18 @@ class RunningJobs:
 
     def report_load(self, host: int, load: Mapping[str, float]) -> None:
         ledgers = self._ledgers
+        columns, measured = ledgers.table.load, ledgers.table.hosts[host].measured
         for name, value in load.items():
-            if name in ledgers.table.load:
-                ledgers.table.load[name][host] = value
-            elif name in ledgers.table.hosts[host].measured:
+            if name in columns:
+                columns[name][host] = value
+            elif name in measured:
                 account = ledgers.accounts[name]
                 by_jobs = self._used_mem[host] if name == "mem" else 0
                 external_use = max(0, ledgers.idle.free[account][host] - int(value) - by_jobs)
-                change = [(account, host, external_use - self._external_use.get((account, host), 0))]
-                self._external_use[account, host] = external_use
-                ledgers.live.take(change)
-                ledgers.drained.take(change)
+                if change := external_use - self._external_use.get((account, host), 0):
+                    self._external_use[account, host] = external_use
+                    ledgers.live.free[account][host] -= change
+                    ledgers.drained.free[account][host] -= change
             elif name in ledgers.pools and not ledgers.table.config.resources[name].flexlm:
                 self._report_free(POOLS, ledgers.pools[name], round(value * scale(name)))
             elif name in ledgers.table.config.resources and name in ledgers.accounts:
