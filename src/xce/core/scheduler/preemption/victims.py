@@ -73,14 +73,11 @@ class VictimIndex:
             del alike[bisect_left(alike, (key,))]
             self._frees[queue].add(self._given_up(running_job, queue), -1)
 
-    def follow_memory(self, running_job: RunningJob, change: Charge) -> None:
+    def follow_memory(self, running_job: RunningJob, change: Charges) -> None:
         """Follow a change in a job's charge for the memory that it uses beyond its reservation."""
         queue = running_job.job.spec.request.queue
         if running_job in self._places and _ends_when_preempted(self.queues[queue]):
-            frees, (account, host, amount) = self._frees[queue], change
-            frees[account, host] += amount
-            if not frees[account, host]:
-                del frees[account, host]
+            self._frees[queue].add(change)
 
     def _given_up(self, running_job: RunningJob, queue: str) -> Charges:
         """What preemption frees: everything if the job is ended, and only its slots if it is suspended."""

@@ -105,7 +105,7 @@ class RunningJobs:
             self._changed(change)
             self._gained(change)
             if self.victims.queues:
-                self.victims.follow_memory(running_job, change[0])
+                self.victims.follow_memory(running_job, change)
 
     def leave(self, job: Job, now: float) -> None:
         running_job = self.by_key.pop(job.key)
