@@ -10,6 +10,7 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing, suppress
+from functools import lru_cache
 from pathlib import Path
 from struct import Struct as Layout
 from typing import NamedTuple
@@ -66,6 +67,7 @@ def boot_id() -> bytes:
         return b""
 
 
+@lru_cache(maxsize=1)  # every commit needs it
 def mark_path(journal: Path) -> Path:
     return Path(f"{journal}{MARK_SUFFIX}")
 

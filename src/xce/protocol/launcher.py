@@ -38,6 +38,7 @@ class Settings(Struct, frozen=True, tag="Settings"):
     gpu_devices: dict[str, tuple[tuple[int, int], ...]] = {}  # each GPU's major and minor numbers, for confine_jobs
     commands: tuple[str, ...] = ()  # bsub and the rest, which a container gets too
     result_window: float = 0  # seconds after a job's start for which its result may wait for others
+    min_new_jobs: int = 1  # a result waits only while so many jobs run that are within that window
 
 
 class Environment(Struct, frozen=True, tag="Environment"):

@@ -38,6 +38,9 @@ from xce.worker.spool import peek_path
 log = logging.getLogger("xce")
 
 LOAD_INTERVAL = 5  # seconds between load samples, and between runs of the report script
+# Results share a commit while so many short jobs wait for a CPU that a free slot would gain nothing.
+_RESULT_WINDOW = 0.03  # see `xce.worker.launcher.result_batch`
+_NEW_JOBS_PER_CPU = 3
 
 
 class PrivateService(Service):
@@ -190,7 +193,10 @@ class PrivateService(Service):
 
     def _launcher_settings(self, config: Config) -> Settings:
         settings = launcher_settings(config, self.environment(str(self.home.conf_dir)))
-        return replace(settings, daemon_socket=self.home.socket)
+        min_new_jobs = _NEW_JOBS_PER_CPU * len(os.sched_getaffinity(0))
+        return replace(
+            settings, daemon_socket=self.home.socket, result_window=_RESULT_WINDOW, min_new_jobs=min_new_jobs
+        )
 
     def _apply(self, config: Config, reported: Host) -> None:
         """Use the file's configuration with the reported resources. What the file gives a host takes precedence."""

@@ -45,3 +45,11 @@ def test_the_launcher_sends_results_without_waiting_out_the_window(rig):
     assert rig.run("exit 3")[0].exit_code == 3
     jobs = [rig.start(f"exit {code}") for code in range(4)]
     assert [rig.ended(job).outcome.exit_code for job in jobs] == [0, 1, 2, 3]
+
+
+def test_results_wait_only_while_enough_new_jobs_run():
+    batch = started((A, 0), (B, 1), (C, 2))
+    batch.note_result(C)
+    assert batch.delay(3, min_new_jobs=2) == 7  # until A is no longer new
+    batch.note_result(A)
+    assert batch.delay(4, min_new_jobs=2) == 0

@@ -5,6 +5,7 @@ import sys
 from functools import lru_cache
 
 from xce.model.job import Allocation, Job, Term
+from xce.model.spec import JobSpec
 from xce.protocol.launcher import Settings
 from xce.worker.job_setup import open_mpi
 from xce.worker.os.accounts import Account
@@ -45,25 +46,50 @@ _COMMANDS = {b"LSF_BINDIR": _BIN} if os.path.exists(_BIN + b"/blaunch") else {}
 def job_environment(job: Job, host: str, account: Account, submitted: bytes, settings: Settings) -> dict[bytes, bytes]:
     """Build the job's environment on `host`. Variables that name files are added later, as those are opened."""
     assert job.run
-    spec, program, allocation = job.spec, job.spec.program, job.run.allocation
-    directory = working_directory(job)
-    user = spec.request.user.encode()
-    tasks = b"%d" % allocation.tasks
-    variables = account.defaults | _inherited(submitted) | settings.environment
-    variables |= {
+    spec, index, directory = job.spec, job.index, working_directory(job)
+    site = tuple(settings.environment.items())
+    variables = _shared_by_elements(spec, job.run.allocation, host, account, submitted, settings.cluster, site) | {
         b"PWD": directory,
-        b"LS_SUBCWD": program.submit_dir,
         b"LS_EXECCWD": directory,
         b"LSB_JOBID": b"%d" % job.id,
-        b"LSB_JOBINDEX": b"%d" % job.index,
+        b"LSB_JOBINDEX": b"%d" % index,
         b"LSB_BATCH_JID": b"%d%s" % (job.id, _subscript(job)),
         b"LSB_JOBNAME": job_name(job),
+    }
+    if spec.array is not None:
+        step = next((step for _, last, step in spec.array.runs if index <= last), 1)
+        variables[b"LSB_JOBINDEX_STEP"] = b"%d" % step
+    if spec.program.outdir is not None:
+        variables[b"LSB_OUTDIR"] = job_directory(job, spec.program.outdir)
+    if job.run.requeue_exit_values:
+        variables[b"LSB_EXIT_REQUEUE"] = job.run.requeue_exit_values.encode()
+    if job.restarted:
+        variables[b"LSB_RESTART"] = b"Y"
+    return variables
+
+
+@lru_cache(maxsize=1)
+def _shared_by_elements(
+    spec: JobSpec,
+    allocation: Allocation,
+    host: str,
+    account: Account,
+    submitted: bytes,
+    cluster: str,
+    site: tuple[tuple[bytes, bytes], ...],
+) -> dict[bytes, bytes]:
+    """The variables that are the same for the elements of an array."""
+    user = spec.request.user.encode()
+    tasks = b"%d" % allocation.tasks
+    variables = account.defaults | _inherited(submitted) | dict(site)
+    variables |= {
+        b"LS_SUBCWD": spec.program.submit_dir,
         b"LSB_QUEUE": spec.request.queue.encode(),
         b"LSB_PROJECT_NAME": spec.request.project.encode(),
         b"LSB_SUB_HOST": spec.from_host.encode(),
         b"LSB_SUB_USER": user,
         b"LS_EXEC_T": b"START",
-        b"LSB_EXEC_CLUSTER": settings.cluster.encode(),
+        b"LSB_EXEC_CLUSTER": cluster.encode(),
         b"LSB_JOB_EXECUSER": user,
         b"LSFUSER": user,
         b"LSB_EFFECTIVE_RSRCREQ": allocation.requirement.encode()[:MAX_VARIABLE],
@@ -75,11 +101,7 @@ def job_environment(job: Job, host: str, account: Account, submitted: bytes, set
     }
     if spec.array is not None:
         variables[b"LSB_JOBINDEX_END"] = b"%d" % spec.array.runs[-1][1]
-        step = next((step for _, last, step in spec.array.runs if job.index <= last), 1)
-        variables[b"LSB_JOBINDEX_STEP"] = b"%d" % step
-    if program.outdir is not None:
-        variables[b"LSB_OUTDIR"] = job_directory(job, program.outdir)
-    if program.interactive:
+    if spec.program.interactive:
         variables[b"LSB_INTERACTIVE"] = b"Y"
     if spec.request.application:
         variables[b"LSB_APPLICATION_NAME"] = spec.request.application.encode()
@@ -87,10 +109,6 @@ def job_environment(job: Job, host: str, account: Account, submitted: bytes, set
         variables[b"LSB_JOBGROUP"] = spec.job_group.encode()
     if spec.request.requirements:
         variables[b"LSB_SUB_RES_REQ"] = " ".join(spec.request.requirements).encode()[:MAX_VARIABLE]
-    if job.run.requeue_exit_values:
-        variables[b"LSB_EXIT_REQUEUE"] = job.run.requeue_exit_values.encode()
-    if job.restarted:
-        variables[b"LSB_RESTART"] = b"Y"
     return variables
 
 

@@ -5,6 +5,7 @@ OMPI_MCA_*, and version 5 from PRTE_MCA_*. Options on mpirun's command line over
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from xce.model.job import Allocation
 
@@ -20,6 +21,7 @@ _OVERSUBSCRIBE = {
     b"PRTE_MCA_rmaps_default_mapping_policy": b":oversubscribe",
 }
 _NO_OVERSUBSCRIBE = b"OMPI_MCA_rmaps_base_no_oversubscribe"
+_NAMES = {*_SLOTS, *_HOST_FILE, *_AGENT, *_WHOLE_NAMES, *_OVERSUBSCRIBE, _NO_OVERSUBSCRIBE}
 
 
 def without_defaults(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
@@ -38,12 +40,18 @@ def host_file(allocation: Allocation) -> bytes | None:
 
 def defaults(tasks: int, path: bytes | None, variables: Mapping[bytes, bytes], *, strict: bool) -> dict[bytes, bytes]:
     """The Open MPI variables to add to `variables`, given the `path` of its host file. The user's own are kept."""
+    return _defaults(tasks, path, variables.get(b"LSF_BINDIR"), frozenset(variables.keys() & _NAMES), strict)
+
+
+@lru_cache(maxsize=1)
+def _defaults(
+    tasks: int, path: bytes | None, folder: bytes | None, own: frozenset[bytes], strict: bool
+) -> dict[bytes, bytes]:
     if path:
-        folder = variables.get(b"LSF_BINDIR")
         wanted = {_HOST_FILE: path, _AGENT: folder + b"/blaunch" if folder else b"blaunch", _WHOLE_NAMES: b"1"}
     else:
         wanted = {_SLOTS: b"%d" % tasks}
-    added = {name: value for names, value in wanted.items() if variables.keys().isdisjoint(names) for name in names}
-    if not strict and variables.keys().isdisjoint([*_OVERSUBSCRIBE, _NO_OVERSUBSCRIBE]):
+    added = {name: value for names, value in wanted.items() if own.isdisjoint(names) for name in names}
+    if not strict and own.isdisjoint([*_OVERSUBSCRIBE, _NO_OVERSUBSCRIBE]):
         added |= _OVERSUBSCRIBE  # so that `mpirun -np 4` works in a job of one slot
     return added | {_ADDED: b"\n".join(map(b"=".join, added.items()))}

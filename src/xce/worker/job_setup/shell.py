@@ -143,9 +143,15 @@ def _is_function(name: bytes, variables: Container[bytes]) -> bool:
 
 def find_program(name: bytes, search_path: bytes) -> bytes | None:
     """Find the file that a shell would run for `name`. Call it as the job's user, in the job's directory."""
-    folders = [b""] if b"/" in name else search_path.split(b":")
-    paths = (os.path.join(folder, name) for folder in folders)
-    return next((path for path in paths if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)), None)
+    for path in _candidate_paths(name, search_path):
+        if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path):
+            return path
+    return None
+
+
+@lru_cache(maxsize=1)
+def _candidate_paths(name: bytes, search_path: bytes) -> list[bytes]:
+    return [name] if b"/" in name else [os.path.join(folder, name) for folder in search_path.split(b":")]
 
 
 def command_argv(

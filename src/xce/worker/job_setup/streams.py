@@ -2,8 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -20,14 +20,20 @@ _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 _PRIVATE = 0o700  # of the directories of -cwd and -outdir, as in LSF
 
 
-@contextmanager
-def _trying_to(
-    action: str, path: bytes, term: Term | None = None, kind: type[CannotStart] = CannotStart
-) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise kind(cannot(action, path, error), term) from None
+class _TryingTo:
+    """A context that turns an error on a path into CannotStart. A class costs each job less than a generator."""
+
+    def __init__(
+        self, action: str, path: bytes, term: Term | None = None, kind: type[CannotStart] = CannotStart
+    ) -> None:
+        self._action, self._path, self._term, self._kind = action, path, term, kind
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, (OSError, ValueError)):
+            raise self._kind(cannot(self._action, self._path, error), self._term) from None
 
 
 class Streams:
@@ -50,7 +56,7 @@ class Streams:
         """
         program = self._job.spec.program
         try:
-            with _trying_to("enter the working directory", self.directory, Term.CWD_NOTEXIST):
+            with _TryingTo("enter the working directory", self.directory, Term.CWD_NOTEXIST):
                 if program.cwd is not None and has_directory_pattern(program.cwd):  # its name was not known in advance
                     _make_folders(self.directory, _PRIVATE)
                 os.chdir(self.directory)
@@ -62,17 +68,20 @@ class Streams:
             self.notes.append(f"{failure} The job ran in /tmp.")
             self._job = moved_to_tmp(self._job)
             self.directory = b"/tmp"
-            with _trying_to("enter the working directory", self.directory, Term.CWD_NOTEXIST):
+            with _TryingTo("enter the working directory", self.directory, Term.CWD_NOTEXIST):
                 os.chdir(self.directory)
         if program.outdir is not None:
             outdir = job_directory(self._job, program.outdir)
-            with self._optional("The job ran without it."), _trying_to("create the output directory", outdir):
-                _make_folders(outdir, _PRIVATE)
+            try:
+                with _TryingTo("create the output directory", outdir):
+                    _make_folders(outdir, _PRIVATE)
+            except CannotStart as failure:
+                self._raise_or_note(failure, "The job ran without it.")
 
     def open_spool_output(self, account: Account) -> None:
         """Open the output file in the spool, for a job without -o."""
         if self._job.spec.program.stdout is None and (path := output_path(self._home, self._job, "stdout")):
-            with _trying_to("write the output file", path, kind=HostFault):
+            with _TryingTo("write the output file", path, kind=HostFault):
                 self.fds[1], self.paths[1] = _open_spool_file(path, account), path
             self._touch_spool_output()
 
@@ -86,12 +95,12 @@ class Streams:
         with suppress(OSError, KeyError):
             self._error_start = os.fstat(self.fds[2 if 2 in self.fds else 1]).st_size
         if program.input_copy is not None:
-            with _trying_to("provide the copy of the input file", program.stdin or b"", kind=HostFault):
+            with _TryingTo("provide the copy of the input file", program.stdin or b"", kind=HostFault):
                 self.fds[0] = memory_file()
                 os.pwrite(self.fds[0], program.input_copy, 0)
         elif program.stdin is not None:
             path = job_path(job, program.stdin)
-            with _trying_to("read the input file", path):
+            with _TryingTo("read the input file", path):
                 self.fds[0] = os.open(path, os.O_RDONLY | os.O_NOCTTY)
                 if stat.S_ISDIR(os.fstat(self.fds[0]).st_mode):
                     os.read(self.fds[0], 1)
@@ -101,7 +110,7 @@ class Streams:
 
     def write(self, content: bytes) -> None:
         """Append to the output file."""
-        with _trying_to("write the output file", self.paths[1]):
+        with _TryingTo("write the output file", self.paths[1]):
             while content:
                 content = content[os.write(self.fds[1], content) :]
 
@@ -139,7 +148,7 @@ class Streams:
         """Open an output file for appending, so that two streams or two jobs can share it."""
         flags = _APPEND | os.O_TRUNC if overwrite else _APPEND
         action = "write the output file" if stream == 1 else "write the error file"
-        with self._optional("What the job wrote there was not stored."), _trying_to(action, path):
+        try:
             try:
                 self.fds[stream] = os.open(path, flags, 0o666)
             except FileNotFoundError:
@@ -147,19 +156,16 @@ class Streams:
                     raise
                 _make_folders(os.path.dirname(path))
                 self.fds[stream] = os.open(path, flags, 0o666)
-        if stream not in self.fds:
+        except (OSError, ValueError) as error:
+            self._raise_or_note(CannotStart(cannot(action, path, error)), "What the job wrote there was not stored.")
             self.fds[stream] = os.open(os.devnull, os.O_WRONLY)
         self.paths[stream] = path
 
-    @contextmanager
-    def _optional(self, consequence: str) -> Iterator[None]:
-        """Wrap a step whose failure ends the job. Under strict_lsf the failure is only noted."""
-        try:
-            yield
-        except CannotStart as failure:
-            if not self._strict:
-                raise
-            self.notes.append(f"{failure} {consequence}")
+    def _raise_or_note(self, failure: CannotStart, consequence: str) -> None:
+        """End the job for a failure, which under strict_lsf is only noted."""
+        if not self._strict:
+            raise failure from None
+        self.notes.append(f"{failure} {consequence}")
 
 
 def _make_folders(path: bytes, mode: int = 0o777) -> None:

@@ -105,7 +105,7 @@ class Launcher:
                 self._disconnect()  # the disk is full: hold the results until a daemon comes or there is room
             if self._waiting or not has_daemon:
                 timeout = min(timeout or RETRY_INTERVAL, RETRY_INTERVAL)
-            if delay := self._batch.delay(monotonic()):
+            if delay := self._batch.delay(monotonic(), self._settings.min_new_jobs):
                 timeout = min(timeout or delay, delay)
             elif delay == 0 and self._daemon:
                 self._poller.flush_later(self._daemon)

@@ -4,6 +4,7 @@ import errno
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from xce.model.job import Job
@@ -75,9 +76,10 @@ class CommandSpawner:
         wants_pid = not job.chunk and (job.indices is None or b"_JOBPID" in script)
         self._pid_variables = PID_VARIABLES if wants_pid or account.is_other else ()
         self._script_in_place = unchanged_script_path(program, context.script or b"")
-        texts = (b"" if script.startswith(b"#!") else script, program.pre_exec, program.post_exec)
-        self._sh_mode = not any(map(sources_local_file, filter(None, texts)))
         self._direct = None if job.chunk or program.container else self._find_direct_command()
+        self.is_direct = self._direct is not None  # the job's command needs no shell
+        texts = (b"" if self._direct or script.startswith(b"#!") else script, program.pre_exec, program.post_exec)
+        self._sh_mode = not any(map(sources_local_file, filter(None, texts)))
 
     def job_argv(self) -> list[bytes]:
         """The argv that runs the job's command or script. A script, or a very long command, is written to a file."""
@@ -100,15 +102,15 @@ class CommandSpawner:
         text = os.fsencode(shlex.join(map(os.fsdecode, argv))) + b" " + program.argument_text
         return self._shell_argv(text, wait=wait)
 
-    def start_job(self, argv: list[bytes]) -> None:
-        """Start the job's command: without a shell if it needs none, and otherwise as `argv`, from `job_argv`."""
+    def start_job(self, argv: list[bytes] | None) -> None:
+        """Start the job's command: without a shell if it needs none, and otherwise as `argv`, or else `job_argv`."""
         actions = self._file_actions(with_input=True)
         opened: list[int] = []  # until the shell has started too, or a FIFO's reader would see its end
         try:
             if self.job_starter:
-                self._start(self.through_starter(argv), actions)
+                self._start(self.through_starter(argv or self.job_argv()), actions)
             elif not (self._direct and self._start_directly(*self._direct, actions, opened)):
-                self._start(argv, actions)
+                self._start(argv or self.job_argv(), actions)
         finally:
             for fd in opened:
                 os.close(fd)
@@ -165,7 +167,8 @@ class CommandSpawner:
         else:
             start = partial(spawn, self._account, path, argv, self._variables, actions)
         start = partial(start, limits=self._limits, pid_variables=self._pid_variables)
-        with pinned(*pinning(self._allocation, self._allocation.buckets[0].host)):
+        threads, nodes = pinning(self._allocation, self._allocation.buckets[0].host)
+        with pinned(threads, nodes) if threads or nodes else nullcontext():
             self._monitor.retry_fork(lambda: self._context.tree.spawn(start))
 
     def _start(self, argv: list[bytes], actions: list[FileAction]) -> None:

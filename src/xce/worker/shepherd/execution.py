@@ -171,7 +171,7 @@ class Execution:
     def _run_commands(self) -> Outcome:
         """Run the pre-execution command, the job's command and the post-execution command."""
         program, monitor = self._program, self._monitor
-        argv = self._spawner.job_argv()
+        argv = None if self._spawner.is_direct else self._spawner.job_argv()  # which may fail to write the script
         monitor.on_start_task = self._connect_task
         monitor.check_host_lease()
         if monitor.term:  # the job was ended before it could start
@@ -180,7 +180,7 @@ class Execution:
             return failure
         with self._in_container():
             self._use_job_controls()
-            self._spawner.start_job(self._spawner.job_argv() if program.container else argv)  # for the image's shell
+            self._spawner.start_job(None if program.container else argv)  # a container has its own shell
             self._status = status = monitor.wait_for_command()
             term = monitor.term  # read now: a limit that leftover processes hit is not why the job ended
             monitor.end_remaining_processes()
