@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from xce.api import sweeps
@@ -28,6 +29,7 @@ from xce.protocol.sweeps import SweepSubmission
 from xce.resreq import with_memory
 
 _KNOWN = JobArguments.__optional_keys__
+_STATUS_START = 512  # bytes; the umask is on the second line
 
 
 def submit(connection: Connection, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
@@ -107,7 +109,10 @@ def submit_sweep(
 
 
 def _packed(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
-    return {pack_text(name): pack_text(value) for name, value in variables}
+    given = dict(variables)
+    if all(map(str.isascii, chain(given, given.values()))):
+        return given
+    return {pack_text(name): pack_text(value) for name, value in given.items()}
 
 
 def _bytes(value: object) -> bytes:
@@ -137,5 +142,6 @@ def _cwd() -> str:
 
 def _umask() -> int:
     """Read the umask from /proc, because `os.umask` would briefly change it for every thread."""
-    with open("/proc/self/status", "rb") as file:
-        return next((int(line.split()[1], 8) for line in file if line.startswith(b"Umask:")), 0o022)
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        mask = file.read(_STATUS_START).partition(b"\nUmask:")[2].partition(b"\n")[0]
+    return int(mask, 8) if mask else 0o022

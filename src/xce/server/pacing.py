@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 SLICE = 0.01  # seconds
-# A bsub needs about 15 iterations of the event loop, from its connection to its reply. Long work pauses for more than
+# A bsub needs up to 15 iterations of the event loop, from its connection to its reply. Long work pauses for more than
 # that after each slice, or the bsub would wait for one slice at each of its iterations.
 PAUSE_ITERATIONS = 24
 LONGEST_POLL = 25.0  # seconds for which a request waits before the client must ask again

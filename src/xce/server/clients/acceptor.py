@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from xce.server.clients.connection import Connection
+from xce.server.clients.socket_transport import SocketTransport
 from xce.worker.os.locks import CHECK_INTERVAL, MissingFileTimer, is_deleted
 from xce.worker.os.sockets import listen
 from xce.worker.shortages import ShortageNotice
@@ -32,7 +33,7 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._capacity = max(self._limit - _RESERVED, 8)
-        self._clients: set[asyncio.Task[None]] = set()
+        self._clients = 0  # with an open descriptor
         self._notice = ShortageNotice(home, "clients", log.warning)
         self._absence = MissingFileTimer(path)
         self._home = os.open(home, os.O_PATH)
@@ -51,7 +52,7 @@ class Acceptor:
 
     @property
     def _is_crowded(self) -> bool:
-        return len(self._clients) >= self._capacity // 2
+        return self._clients >= self._capacity // 2
 
     def _listen(self) -> socket.socket:
         listener = listen(self._path)
@@ -71,7 +72,7 @@ class Acceptor:
 
     def _accept(self) -> None:
         for _ in range(_BATCH):
-            if len(self._clients) >= self._capacity:
+            if self._clients >= self._capacity:
                 self._pause()
                 return
             try:
@@ -87,20 +88,13 @@ class Acceptor:
                     f"Waiting commands such as bsub -K and bwait are slower, because XCE may open only {self._limit} "
                     "files. Raise the hard limit (ulimit -Hn, or LimitNOFILE under systemd) and restart XCE"
                 )
-            task = self._loop.create_task(self._serve(client, is_crowded))
-            self._clients.add(task)
-            task.add_done_callback(self._release)
+            connection = Connection(self._on_open)
+            connection.is_crowded = is_crowded
+            self._clients += 1
+            SocketTransport(client, connection, self._release).start()
 
-    async def _serve(self, client: socket.socket, is_crowded: bool) -> None:
-        """Runs for as long as the client's descriptor is open."""
-        connection = Connection(self._on_open)
-        connection.is_crowded = is_crowded
-        with suppress(OSError):
-            await self._loop.connect_accepted_socket(lambda: connection, client)
-            await connection.closed()
-
-    def _release(self, task: asyncio.Task[None]) -> None:
-        self._clients.remove(task)
+    def _release(self) -> None:
+        self._clients -= 1
         self._resume()
 
     def _check(self) -> None:

@@ -232,7 +232,7 @@ def _read_call(payload: bytes, caller: Caller, service: Service) -> Call:
         user=caller.user,
         host=caller.host,
         cwd=cwd,
-        environment=dict(entry.split("=", 1) for entry in entries if "=" in entry),
+        environment=dict([entry.split("=", 1) for entry in entries if "=" in entry]),
         umask=mask,
         stdin_is_terminal=terminals.startswith("1"),
         stderr_is_terminal=terminals.endswith("1"),

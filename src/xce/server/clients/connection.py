@@ -92,6 +92,13 @@ class Connection(asyncio.Protocol):
         del self._received[: wire.HEADER + size]
         return kind, payload
 
+    async def receive_first(self, kinds: bytes) -> tuple[bytes, bytes]:
+        """As `receive`, but raises TimeoutError if the other side keeps silent. Usually the frame is there already."""
+        if len(self._received) >= wire.HEADER + int.from_bytes(self._received[1 : wire.HEADER]):
+            return await self.receive(kinds)
+        async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
+            return await self.receive(kinds)
+
     def post(self, kind: bytes, payload: bytes = b"") -> None:
         """Queue a frame without waiting for the other side to read."""
         if not self._transport.is_closing():

@@ -10,7 +10,7 @@ from xce.client import wire
 from xce.model.errors import XceError
 from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.command_runner import CommandRunner
-from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Caller, Connection, ConnectionClosed, RetryLater
+from xce.server.clients.connection import Caller, Connection, ConnectionClosed, RetryLater
 from xce.server.clients.keep_alive import KeepAlive
 from xce.server.licences.poller import poll_licence_servers
 from xce.server.rpc.context import Context, Handlers
@@ -82,11 +82,10 @@ async def serve_connection(
 async def _dispatch(
     service: Service, connection: Connection, caller: Caller, handlers: Handlers, keep_alive: KeepAlive | None
 ) -> None:
-    async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
-        kind, payload = await connection.receive(wire.FIRST_FRAMES + wire.LOW_ON_FDS)
-        if kind == wire.LOW_ON_FDS:
-            connection.is_crowded = True
-            kind, payload = await connection.receive(wire.FIRST_FRAMES)
+    kind, payload = await connection.receive_first(wire.FIRST_FRAMES + wire.LOW_ON_FDS)
+    if kind == wire.LOW_ON_FDS:
+        connection.is_crowded = True
+        kind, payload = await connection.receive_first(wire.FIRST_FRAMES)
     if kind == wire.CALL:
         await service.unix_groups.wait_for_user(caller.user)
         await CommandRunner(service, connection, caller, payload).run()

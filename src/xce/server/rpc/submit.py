@@ -1,7 +1,7 @@
 """Handlers for the Python API's requests to submit and control jobs. They share the b* commands' code and errors."""
 
 from contextlib import closing
-from functools import lru_cache
+from itertools import chain
 from typing import TypeVar, cast
 
 from xce.client.wire import unpack_text
@@ -36,9 +36,9 @@ class _RequestParser:
         self._has_esubs = has_esubs
         self._environments: dict[bytes, bytes] = {}  # by digest
         self._scripts = request.scripts
-        self._script = lru_cache(64)(self._read_script)
+        self._read_scripts: dict[int, Script] = {}
         self._variables = request.variables
-        self._environment = lru_cache(64)(self._make_environment)
+        self._digests: dict[tuple[tuple[str, ...], int | None], bytes] = {}  # by -env and the index of the variables
         self._now = context.service.engine.current().now
         self._config = context.service.engine.controller.config
         self._call = Call(
@@ -75,16 +75,22 @@ class _RequestParser:
             contents[script.digest] = script.content
         return Submission(spec, contents, key), builder
 
-    def _read_script(self, index: int) -> Script:
-        return read_script(_at(self._scripts, index).encode("latin-1", "replace"), strict=self._config.strict_lsf)
+    def _script(self, index: int) -> Script:
+        if index not in self._read_scripts:
+            content = _at(self._scripts, index).encode("latin-1", "replace")
+            self._read_scripts[index] = read_script(content, strict=self._config.strict_lsf)
+        return self._read_scripts[index]
 
-    def _make_environment(self, items: tuple[str, ...], index: int | None) -> bytes:
+    def _environment(self, items: tuple[str, ...], index: int | None) -> bytes:
+        if (items, index) in self._digests:
+            return self._digests[items, index]
         added = {} if index is None else _unpacked(_at(self._variables, index))
         for name, value in added.items():
             if not name or "=" in name or "\0" in name + value:
                 raise XceError(f"{clip(name)!a} cannot be a variable's name, or its value holds a NUL character")
         content = values.environment([*items, *added], {**self._call.environment, **added})
         self._environments.setdefault(key := digest(content), content)
+        self._digests[items, index] = key
         return key
 
 
@@ -95,6 +101,8 @@ def _at(shared: list[T], index: int) -> T:
 
 
 def _unpacked(variables: dict[str, str]) -> dict[str, str]:
+    if all(map(str.isascii, chain(variables, variables.values()))):
+        return variables
     return {unpack_text(name): unpack_text(value) for name, value in variables.items()}
 
 
@@ -115,7 +123,9 @@ async def submit(context: Context, request: requests.Submit) -> object:
     parser = _RequestParser(context, request, has_esubs=bool(hooks))
     prepared, checks, admitted = list[Submission](), list[Checked](), list[int]()
     with_esubs: list[Job] = []  # only for their report, since a job that is held here cannot be packed
-    is_retry = engine.journal.submitted_as(f"{context.user}:{key}:0") is not None
+    # Several jobs are all checked before any is admitted. A retry must return the earlier ids, even if their queue has
+    # closed since.
+    checks_first = len(jobs) > 1 and engine.journal.submitted_as(f"{context.user}:{key}:0") is None
     durable, refusal = 0, None
     try:
         for index, job in enumerate(jobs):
@@ -125,7 +135,7 @@ async def submit(context: Context, request: requests.Submit) -> object:
                 checks.append(checked)
                 await context.perform(Err(builder.warning_text()))
             prepare(submission)
-            if not is_retry:  # a retry must return the earlier ids, even if their queue has closed since
+            if checks_first:
                 engine.controller.check(submission.spec)
             prepared.append(submission)
             await time_slice.yield_if_due()
