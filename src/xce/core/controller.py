@@ -204,6 +204,15 @@ class Controller(Queries):
             else:
                 self._lifecycles.of(job).report(job, report)
 
+    def report_usage(self, host: str, reports: list[Report]) -> list[Report]:
+        """Apply those of a host's reports that only update the usage of an ordinary job there, and return the others.
+
+        The result is that of `report`. It reads fewer of each job's objects, few of which are in the processor's cache.
+        """
+        if host in self._growing.outgrown or self._scheduler.scheduler_state.plugins.hooks["usage_reported"]:
+            return reports
+        return self._scheduler.report_usage(host, reports)
+
     def lost(self, job: Job, detail: str) -> None:
         """End a started job that no host will report on."""
         if job.run and self.running(AttemptId.of(job)) is job:

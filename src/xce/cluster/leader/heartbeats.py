@@ -49,6 +49,7 @@ class NodeConnection:
 
     channel: NodeChannel | None = None
     last_heard: float = 0.0
+    longest_silence: float = 0.0  # by its own heartbeat interval
     is_silent: bool = False
     lease_is_over: bool = False  # its rerunnable jobs have certainly been stopped
     refusal: str = ""  # why its last attempt to connect was refused
@@ -148,7 +149,7 @@ class HeartbeatTracker:
             if not node.lease_is_over and silence > lease and self.has_outlived_earlier_leases:
                 node.lease_is_over = True
                 self.disconnect(member)
-            elif node.channel and not node.is_silent and silence > MISSED_HEARTBEATS * node.channel.request.heartbeat:
+            elif silence > node.longest_silence and node.channel and not node.is_silent:
                 log.warning("Host %s has fallen silent", member.name, extra={"host": member.name})
                 node.is_silent = True
                 node.channel.tunnels.hang_up()  # or bpeek would wait for the end of the lease
@@ -230,6 +231,7 @@ class HeartbeatTracker:
             identity = SessionId(self.epoch, next(self._serials))
             channel = NodeChannel(member.name, identity, request, partial(self._send, token), self._listener.on_open)
             node.channel, node.version, node.refusal = channel, release_of(request.version[:40]), ""
+            node.longest_silence = MISSED_HEARTBEATS * request.heartbeat
             self._joining.add(token)
             self._listener.on_change(member.name)
         self._send(token, Connected(request.nonce, self._grant(member, channel.link.session, request.uptime), LEVEL))

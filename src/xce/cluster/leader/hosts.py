@@ -13,7 +13,7 @@ from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.leader.multi_host import MultiHostJobs
 from xce.cluster.leader.node_channel import NodeChannel
-from xce.cluster.transport.messages import Heartbeat, NodeState, Reports, Setup
+from xce.cluster.transport.messages import Heartbeat, NodeState, Setup
 from xce.commands.conf_files import conf_environment, conf_files
 from xce.config.schema import Config, Host
 from xce.config.values import Invalid
@@ -21,7 +21,7 @@ from xce.core import Controller
 from xce.journal import JournalError
 from xce.model.errors import ConfigError
 from xce.model.job import WAITING, Job, Term
-from xce.model.orders import AttemptId, Ended, Launch, Order, Terminate
+from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Terminate
 from xce.protocol.launcher import Acknowledge
 from xce.server.host_reports import is_plausible, read_site_values, valid_load
 from xce.server.reconcile import reconcile
@@ -85,10 +85,10 @@ class HostManager:
         self._connected.append(channel)
         self._send_setups({channel.name, *self.elims.review()})
 
-    def take_reports(self, channel: NodeChannel, message: Reports) -> None:
+    def take_reports(self, channel: NodeChannel, reports: Iterable[Report]) -> None:
         """Apply a host's job reports, and queue acknowledgements of its results."""
         controller, ended = self._controller, []
-        for report in message.reports:
+        for report in reports:
             job = controller.running(report.attempt)
             if job and self.multi_host.take(channel.name, job, report):
                 continue

@@ -133,10 +133,11 @@ class Leader(Service):
     def on_message(self, channel: NodeChannel, message: Up) -> None:
         match message:
             case Reports(reports):
+                reports = self.engine.controller.report_usage(channel.name, reports)
                 # Mere usage waits for the next tick's turn, or each host's message would cause a session.
                 if any(isinstance(report, Ended) or report.is_urgent for report in reports):
                     self.engine.current()
-                self.host_manager.take_reports(channel, message)
+                self.host_manager.take_reports(channel, reports)
             case NodeState():
                 self.host_manager.take_state(channel, message)
                 self.engine.wake()

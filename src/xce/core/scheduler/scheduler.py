@@ -33,6 +33,7 @@ from xce.model.advance_reservation import AdvanceReservation
 from xce.model.changes import ClusterState, PastUse
 from xce.model.errors import XceError
 from xce.model.job import Allocation, Job, State
+from xce.model.orders import Report, Running
 from xce.model.reasons import Code, Reason
 from xce.model.spec import JobSpec, Request
 from xce.util.text import suggestion
@@ -416,8 +417,30 @@ class Scheduler:
         if len(allocation.buckets) > 1 or _has_phases(allocation):
             self.update(job)
         else:
-            self.scheduler_state.running_jobs.follow_memory(job, job.usage.mem)
+            running_jobs = self.scheduler_state.running_jobs
+            running_jobs.follow_memory(running_jobs.by_key[job.key], job.usage.mem)
             self._due = True
+
+    def report_usage(self, host: str, reports: Iterable[Report]) -> list[Report]:
+        """Apply the reports that need only what `follow_usage` did for their job before, and return the others."""
+        running_jobs, number = self.scheduler_state.running_jobs, self.scheduler_state.table.ids.get(host, -1)
+        others = []
+        for report in reports:
+            (job_id, element, attempt), usage = report.attempt, report.usage
+            known = running_jobs.by_key.get((job_id, element))
+            if (
+                isinstance(report, Running)
+                and known is not None
+                and known.followed_on == number
+                and (job := known.job).attempt == attempt
+                and not (0 < known.reserved_mem < usage.peak_mem and job.run and job.run.asked_mem)  # it has outgrown
+            ):
+                job.usage = usage
+                running_jobs.follow_memory(known, usage.mem)
+            else:
+                others.append(report)
+        self._due = True
+        return others
 
     def _check_run_window(self, job: Job) -> None:
         """Have the next session suspend a job that brun, bswitch or bresume set running outside its run windows."""

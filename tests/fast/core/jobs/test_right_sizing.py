@@ -35,7 +35,10 @@ def trained(toml=None, options=ASK):
 
 
 def use(site, job, mem, peak=0):
-    site.controller.report(Running(AttemptId.of(site.job(job)), Usage(mem=mem, peak_mem=peak or mem)))
+    record = site.job(job)
+    report = Running(AttemptId.of(record), Usage(mem=mem, peak_mem=peak or mem))
+    for other in site.controller.report_usage(record.run.allocation.buckets[0].host, [report]):  # as a leader does
+        site.controller.report(other)
     site.cluster.catch_up()
 
 

@@ -27,6 +27,8 @@ class RunningJob(Struct, eq=False, gc=False):
     used_mem: int = 0  # as last reported
     account: Account | None = None  # for fair share; None while the job is preempted
     slots: int = 0
+    followed_on: int | None = None  # its host, if `follow_memory` has had it since it was last charged
+    reserved_mem: int = 0  # there
 
 
 class HostJobs(Struct, gc=False):

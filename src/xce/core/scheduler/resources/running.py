@@ -83,25 +83,24 @@ class RunningJobs:
         if running_job.charges != before:
             self._gained(before)
 
-    def follow_memory(self, job: Job, used: int) -> None:
-        """Follow a change in the memory use of a job that has one bucket. It is a quicker `update`."""
-        running_job = self.by_key[job.key]
-        charges = running_job.charges
-        if running_job.used_mem:
-            account, host, before = charges[-1]
-            charges = charges[:-1]
-        elif used and (number := self._ledgers.table.ids.get(running_job.buckets[0].host)) is not None:
-            account, host, before = self._ledgers.accounts["mem"], number, 0
-        else:
+    def follow_memory(self, running_job: RunningJob, used: int) -> None:
+        """Follow a change in the memory use of a job that has one bucket, without phases. It is a quicker `update`."""
+        mem, before, host = self._ledgers.accounts["mem"], running_job.used_mem, running_job.followed_on
+        if host is None:
+            host = running_job.followed_on = self._ledgers.table.ids.get(running_job.buckets[0].host)
+            if host is None:
+                return
+            running_job.reserved_mem = _charged(running_job.charges[:-1] if before else running_job.charges, mem, host)
+        reserved, running_job.used_mem = running_job.reserved_mem, used
+        self._used_mem[host] += used - before
+        if 0 < used <= reserved and 0 < before <= reserved:
             return
-        reserved = _charged(charges, account, host)
+        held = running_job.charges[:-1] if before else running_job.charges
         excess = used - reserved if used > reserved else 0
-        self._used_mem[host] += used - running_job.used_mem
-        running_job.used_mem = used
-        running_job.charges = (*charges, (account, host, excess)) if used else charges
-        if excess != before:
-            change = [(account, host, excess - before)]
-            self._ledgers.live.take(change)
+        running_job.charges = (*held, (mem, host, excess)) if used else held
+        if growth := excess - (before - reserved if before > reserved else 0):
+            change = [(mem, host, growth)]
+            self._ledgers.live.free[mem][host] -= growth
             self._changed(change)
             self._gained(change)
             if self.victims.queues:
@@ -128,7 +127,7 @@ class RunningJobs:
         """Charge the jobs of an earlier configuration under this one. `earlier` is of no use afterwards."""
         self.by_key, self._by_host_name, self._numbers = earlier.by_key, earlier._by_host_name, earlier._numbers
         for running_job in self.by_key.values():
-            running_job.caps, running_job.account, running_job.used_mem = (), None, 0
+            running_job.caps, running_job.account, running_job.used_mem, running_job.followed_on = (), None, 0, None
             self._charge(running_job, self._holdings(running_job, now), now)
 
     def host_names(self) -> set[str]:
@@ -257,6 +256,7 @@ class RunningJobs:
             running_job.account = None
         else:
             del self.suspended[running_job.job.key]
+        running_job.followed_on = None
         if running_job.used_mem:
             self._used_mem[running_job.charges[-1][1]] -= running_job.used_mem
             running_job.used_mem = 0
