@@ -25,7 +25,7 @@ import simulated_hosts
 from harness import add_folder_option, machine, timed
 from msgspec import msgpack
 from msgspec.structs import replace
-from simulated_hosts import GB, SLOTS, name_of
+from simulated_hosts import GB, SLOTS, STEP, name_of
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -35,7 +35,6 @@ from xce.client import wire
 from xce.cluster.admin import plan
 from xce.cluster.admin.authority import Authority
 from xce.cluster.admin.nats.config import ACCOUNT_FILE
-from xce.cluster.agent.job_reports import USAGE_INTERVAL
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.replication.chain import Position
 from xce.cluster.replication.replica import POSITION
@@ -192,7 +191,7 @@ def measure(site, seconds):
     leader = site.cluster[site.login.leader(60)]
     standby = next(site.cluster[name] for name in CONTROLLERS if name != leader.name)
     process = psutil.Process(leader.processes["controller"].pid)
-    time.sleep(USAGE_INTERVAL)  # until then, less usage is new than later
+    time.sleep(STEP)
     share, rates, latencies = watch_leader(site, process, seconds)
     yield "Heartbeats a second", rates["heartbeats"], ",.0f"
     yield "Usage reports a second", rates["reports"], ",.0f"

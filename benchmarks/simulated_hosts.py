@@ -107,7 +107,7 @@ class SimulatedHost:
         if attempts:
             chosen = random.choice(attempts)
             self._memory[chosen] = int(self._memory[chosen] * (0.7 if self._memory[chosen] > 2 * GB else 1.3))
-            self._report([*attempts[self._steps % parts :: parts], chosen])
+            self._report([*attempts[self._steps % parts :: parts], chosen] if self._steps else attempts)
             if jobs_end and random.random() < len(attempts) * STEP / MEAN_RUN_TIME:
                 self._end(chosen, 0)
 
@@ -139,6 +139,7 @@ class SimulatedHost:
             for result in self._results.values():
                 link.put(Reports([result]))
             self.reporter.on_connected(link, self._memory)
+            self._steps = -1  # the next one gives every job new usage, as its shepherd would
 
     def on_message(self, message):
         match message:
