@@ -29,7 +29,7 @@ def array(client, jobs):
 
 def start(client, text):
     job = Job()
-    job.program(["sh", "-c", f"exec {text}"], **QUIET)  # as XCE runs a single command
+    job.program(["sh", "-c", f"exec {text}"], **QUIET)  # unlike XCE, it takes no shell text
     began = time.time()
     client.submit(job)
     return began
