@@ -460,7 +460,8 @@ class Session:
             self._pending.remove_at(request_class, index)
         elif job.spec.array_limit and not self._is_ready(job):
             self._dispatcher.set_aside(job)
-        if reservations.held or reservations.resources.by_cap:
+        resources = reservations.resources
+        if reservations.held or resources.not_yet_passed or (compiled.caps and resources.by_cap):
             reservations.started(started, charges, compiled.caps, expected_end(started, self._now))
         if self._claims.by_job and (claim := self._claims.by_job.pop(job.key, None)):
             reservations.note_overtaking(started, claim.overtaken)

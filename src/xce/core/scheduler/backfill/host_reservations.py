@@ -40,7 +40,7 @@ from xce.model.job import Job, State
 from xce.model.reasons import Reason
 
 _ENOUGH_CHARGES = 256
-_BY_MOMENT, _WHEN, _PLACE = attrgetter("moment"), itemgetter(0), itemgetter(0, 1)
+_BY_MOMENT, _WHEN, _ENTRY = attrgetter("moment"), itemgetter(0), itemgetter(1)
 
 
 class BackfillReservation(Struct, eq=False, gc=False):
@@ -53,13 +53,14 @@ class BackfillReservation(Struct, eq=False, gc=False):
     ledger: Ledger
     placement: Placement | None = None
     compiled: CompiledRequest | None = None
-    _places: set[LedgerKey] | None = None
+    entries: set[int] = set()  # the hosts and pools that it is charged to
+    _places: set[LedgerKey] | None = None  # stale for the `hold_now` reservation, where it is unused
     reason: Reason | None = None  # cached, for the jobs that it keeps pending
     totals: ChargeTotals | None = None  # cached, of its charges
 
     @property
     def places(self) -> set[LedgerKey]:
-        self._places = self._places or set(map(_PLACE, self.charges))
+        self._places = self._places or {charge[:2] for charge in self.charges}
         return self._places
 
 
@@ -136,8 +137,9 @@ class BackfillReservations:
     def _are_unreserved(self, charges: Charges) -> bool:
         """Whether every view is sure to equal the live ledger in the entries that these charges name."""
         for reservation in self.held:
-            if not reservation.places.isdisjoint(map(_PLACE, charges)):
-                return False
+            for _, entry, _ in charges:
+                if entry in reservation.entries:
+                    return False
         return not self._live_grew
 
     def _lowered(self, ledger: Ledger, reservations: list[BackfillReservation]) -> Ledger:
@@ -255,7 +257,7 @@ class BackfillReservations:
             self._add(BackfillReservation(job, -math.inf, math.inf, [], self._ledgers.live.copy()))
         self._held_now.add(job.key)
         self.held[0].charges += charges
-        self.held[0].places.update(map(_PLACE, charges))
+        self.held[0].entries.update(map(_ENTRY, charges))
         for reservation in self.held:
             reservation.ledger.take(charges)
         self._lower_views(charges)
@@ -317,6 +319,7 @@ class BackfillReservations:
 
     def _add(self, reservation: BackfillReservation) -> BackfillReservation:
         reservation.ledger.take(reservation.charges)
+        reservation.entries.update(map(_ENTRY, reservation.charges))
         for other in self.held:
             self._kept = None
             if reservation.moment <= other.moment < reservation.end:

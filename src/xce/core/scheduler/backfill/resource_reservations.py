@@ -41,10 +41,10 @@ class ResourceReservations:
     def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer) -> None:
         self._ledgers, self._running_jobs, self._placer = ledgers, running_jobs, placer
         self.by_cap: dict[Cap, ResourceReservation] = {}
-        self._not_yet_passed: list[ResourceReservation] = []
+        self.not_yet_passed: list[ResourceReservation] = []  # no job has started since these were made
 
     def clear(self) -> None:
-        self.by_cap, self._not_yet_passed = {}, []
+        self.by_cap, self.not_yet_passed = {}, []
 
     def against(self, caps: Iterable[Cap], end: float) -> list[ResourceReservation]:
         """The reservations that a job must respect if it uses these caps until `end`."""
@@ -53,8 +53,8 @@ class ResourceReservations:
 
     def started(self, charges: Charges, end: float) -> None:
         """Account for a job that has started ahead of the reserved ones."""
-        while self._not_yet_passed:
-            passed = self._not_yet_passed.pop()
+        while self.not_yet_passed:
+            passed = self.not_yet_passed.pop()
             self._running_jobs.overtaken[passed.job.key].lacked.update(passed.caps.values())
         for account, entry, amount in charges:
             reservation = self.by_cap.get(cap_of(account, entry))
@@ -120,7 +120,7 @@ class ResourceReservations:
         names = {cap_of(*place): compiled.caps[cap_of(*place)] for place in wanted}
         reservation = ResourceReservation(job, *self._when_free(wanted, now), names)
         self.by_cap |= dict.fromkeys(reservation.caps, reservation)
-        self._not_yet_passed.append(reservation)
+        self.not_yet_passed.append(reservation)
         return reservation
 
     def _when_free(self, wanted: dict[LedgerKey, int], now: float) -> tuple[float, dict[LedgerKey, int]]:

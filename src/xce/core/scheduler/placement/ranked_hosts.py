@@ -12,9 +12,9 @@ from xce.resreq.tree import OrderKey
 
 SHORTLIST = 512  # hosts; a cluster with no more hosts needs none
 SEARCHES_BEFORE_SHORTLIST = 16  # making one costs about as much as this many passes
-_SAMPLED = 16  # one host in so many
+SAMPLED = 16  # one host in so many
 
-_Rank = tuple[float, int]  # a host's score, negated, and its id: the least is the best
+_Rank = tuple[float, int]  # a host's score and its negated id: the greatest is the best
 
 
 class RankedHosts:
@@ -30,7 +30,7 @@ class RankedHosts:
         self, ranking: Ranking, penalty: Floats | None, order: tuple[OrderKey, ...] = (), avoided: Mask | None = None
     ) -> None:
         self._ranking, self._penalty, self._order, self._avoided = ranking, penalty, order, avoided
-        self._short: list[_Rank] = []
+        self._short: list[_Rank] = []  # rising
         self._last: _Rank = (0.0, 0)
         self._rises, self._searches = ranking.rises, 0  # the passes that were made since that many rises
 
@@ -45,13 +45,13 @@ class RankedHosts:
             self._rises, self._searches = ranking.rises, 0
             short.clear()
         while place < len(short):
-            listed, host = short[place]
-            current = -ranking.score_of[host]
-            if current == listed:
+            listed, negated = short[~place]
+            score = ranking.score_of[host := -negated]
+            if score == listed:
                 return host
-            del short[place]
-            if (current, host) <= self._last:
-                insort(short, (current, host))
+            del short[~place]
+            if (score, negated) >= self._last:
+                insort(short, (score, negated))
         return None if place else self._search()
 
     def best_of(self, able: Mask) -> int | None:
@@ -78,12 +78,11 @@ class RankedHosts:
 
     def _make_shortlist(self, scores: Floats) -> None:
         """List the hosts above a score that is estimated from a sample, since selecting exactly is slow with ties."""
-        least = float(np.sort(scores[::_SAMPLED])[-SHORTLIST // _SAMPLED])
+        least = float(np.sort(scores[::SAMPLED])[-SHORTLIST // SAMPLED])
         hosts = (scores > least if least == -np.inf else scores >= least).nonzero()[0]
-        negated = -scores[hosts]
-        best = negated.argsort(kind="stable")[:SHORTLIST]
-        self._short += zip(negated[best].tolist(), hosts[best].tolist(), strict=True)
-        self._last = self._short[-1] if len(hosts) > SHORTLIST else (-least, len(scores))
+        best = hosts[(-scores[hosts]).argsort(kind="stable")[:SHORTLIST]][::-1]
+        self._short += zip(scores[best].tolist(), (-best).tolist(), strict=True)
+        self._last = self._short[0] if len(hosts) > SHORTLIST else (least, -len(scores))
 
 
 class RankedHostSets:

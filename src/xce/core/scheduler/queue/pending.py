@@ -1,6 +1,7 @@
 """The pending queue: the jobs that are eligible to start, in request classes, and the classes in priority tiers."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import count
 
 from xce.core.prediction.predictor import Predictor
@@ -34,6 +35,12 @@ _STEPS_BETWEEN_CHECKS = 128
 def invalid(error: XceError) -> Reason:
     """The pending reason for a request that no longer compiles: the first line of the error."""
     return Reason(Code.INVALID, str(error).partition("\n")[0].rstrip("."))
+
+
+@lru_cache(maxsize=1024)
+def _precedence(project_priority: int, job_priority: int) -> tuple[int, int]:
+    """The start of a class's sort key. Classes share it, since identical numbers compare fastest."""
+    return -project_priority, -job_priority
 
 
 def throttled(should_stop: Callable[[], bool] | None) -> Callable[[], bool]:
@@ -234,7 +241,7 @@ class PendingQueue:
             request_class.set_wait_reason(request_class.ineligible_reason.code, now)
             self.unconsidered.pop(request_class, None)
         else:
-            request_class.precedence = (-state.config.project_priority(request), -request.priority)
+            request_class.precedence = _precedence(state.config.project_priority(request), request.priority)
             request_class.tier = tier_of[request.queue]
             self.unconsidered[request_class] = None
 

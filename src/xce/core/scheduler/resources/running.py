@@ -23,7 +23,6 @@ from xce.resreq.names import scale
 UNKNOWN_END = 1e15
 _UNBOUNDED = 2**52  # the capacity of a dynamic resource, since any amount may be reported next
 _REMEMBERED_GAINS = 64
-_SLOTS_OF = attrgetter("slots")
 _RUN = State.RUN
 
 
@@ -71,6 +70,7 @@ class RunningJobs:
         assert job.run
         running_job = self.by_key[job.key] = RunningJob(job, next(self._numbers), job.run.allocation.buckets)
         for bucket in running_job.buckets:
+            running_job.slots += bucket.slots
             self._by_host_name[bucket.host].add(running_job)
         self._charge(running_job, charges or self._holdings(running_job, now), None if restored else now)
 
@@ -236,7 +236,6 @@ class RunningJobs:
                 self.holders[cap].add(running_job)
         if is_running or not job.preempted:
             running_job.account = self._fair_share.account(request)
-            running_job.slots = sum(map(_SLOTS_OF, job.run.allocation.buckets))
             self._fair_share.run(running_job.account, running_job.slots, charged_from)
         else:
             self.suspended[job.key] = running_job
