@@ -311,10 +311,9 @@ class Controller(Queries):
         """Store them with the audit event about their configuration, so that the next can say what has changed."""
         self._outbox.changes.config_checksums = checksums
 
-    def pack_jobs(self) -> None:
-        """Save memory in a long queue, by packing the pending jobs that have not been used lately."""
-        if self._packer:
-            self._packer.pack()
+    def pack_jobs(self) -> bool:
+        """Save memory by packing pending jobs that have not been used lately. Returns whether more are due."""
+        return self._packer is not None and self._packer.pack()
 
     def reserve_ids(self, last: int) -> None:
         """Give no new job an id up to `last`."""

@@ -237,7 +237,8 @@ class Engine:
             self.wake()
 
     def _drain(self) -> tuple[Changes, list[Order]]:
-        self.controller.pack_jobs()
+        if self.controller.pack_jobs():
+            self.wake()
         changes, orders = self.controller.drain()
         self._prune(changes)
         COLLECTOR.follow(self.controller.pending)

@@ -16,6 +16,7 @@ from xce.model.reasons import Code
 from xce.model.spec import JobSpec, Request, SpecInterner
 
 KEPT_UNPACKED = 1000  # the jobs that were last submitted or used
+_BLOCKS_AT_ONCE = 32  # in about 10 ms
 
 # A job whose spec has only these fields is restored by putting it in its request class.
 _PLAIN_FIELDS = """
@@ -53,10 +54,13 @@ class Packer:
             if request_class and (packed := request_class.make_last_packable(job)):
                 self._store.unpacked_lately.append(packed)
 
-    def pack(self) -> None:
-        """Pack the candidates that have gone unused for longest. Those since the last call may await their commit."""
-        candidates = self._store.unpacked_lately
-        for _ in range((self._earlier_candidates - KEPT_UNPACKED) // JOBS_IN_BLOCK):
+    def pack(self) -> bool:
+        """Pack some of the candidates that have gone unused for longest. Returns whether more are due.
+
+        Those that were added since the last call are left, because they may still await their commit.
+        """
+        candidates, due = self._store.unpacked_lately, (self._earlier_candidates - KEPT_UNPACKED) // JOBS_IN_BLOCK
+        for _ in range(min(due, _BLOCKS_AT_ONCE)):
             oldest = [candidates.popleft() for _ in range(JOBS_IN_BLOCK)]
             idle = [packed for packed in oldest if self._is_idle(packed)]
             blocks = self._writer.blocks_of([_encode(packed.job) for packed in idle])
@@ -65,6 +69,7 @@ class Packer:
                 packed.request, packed.content, packed.place = packed.job.spec.request, block, place
                 self._store.replace_with_packed(packed)
         self._earlier_candidates = len(candidates)
+        return due > _BLOCKS_AT_ONCE
 
     def _is_idle(self, packed: PackedJob) -> bool:
         """Whether the job is pending, and only `packed` and the store refer to it.

@@ -55,7 +55,8 @@ class JobStore:
         self._ended: dict[int, dict[Key, Job]] = {}  # finished, and not yet in the history
         self._revived: set[Key] = set()  # records whose copy in the history is out of date
         self._final_counts: dict[int, Counter[State]] = {}
-        self._names: dict[tuple[str, str], set[int]] | None = None  # by user and name; built when first needed
+        # Ids by user and name, built when first needed. Most names have one job, and a set would take 216 bytes.
+        self._names: dict[tuple[str, str], tuple[int] | set[int]] | None = None
         self._sorted_names: list[tuple[str, str]] | None = None  # its keys, and some former ones; built when needed
         self.on_name_change: Callable[[Job], None] = lambda job: None  # a job has entered or left `_names`
         self.count_in_group: Callable[[Job, int], None] = lambda job, change: None  # unfinished elements of a job group
@@ -385,8 +386,9 @@ class JobStore:
                     yield job
 
     def _ids_for(self, selection: Selection) -> Iterable[int]:
-        """The unfinished jobs, without the packed ones whose state or request rules them out."""
-        if selection.states is not None and State.PEND not in selection.states:
+        """The unfinished jobs, without the packed ones that cannot match. Those have no host and no job group."""
+        wants_pending = selection.states is None or State.PEND in selection.states
+        if not wants_pending or selection.hosts is not None or (selection.job_group or "").strip("/"):
             return self._live
         requests = set(filter(selection.matches_request, self.packed_counts))
         if len(requests) == len(self.packed_counts):
@@ -428,15 +430,20 @@ class JobStore:
                 place = bisect_left(names, key)
                 if key not in names[place : place + 1]:
                     names.insert(place, key)
-            self._names.setdefault(key, set()).add(job.id)
+            ids = self._names.get(key)
+            if isinstance(ids, set):
+                ids.add(job.id)
+            else:
+                self._names[key] = {*ids, job.id} if ids and job.id not in ids else (job.id,)
             self.on_name_change(job)
 
     def _forget_name(self, job: Job) -> None:
         assert self._names is not None
         key = (job.spec.request.user, job_name(job))
-        ids = self._names.get(key, set())
-        ids.discard(job.id)
-        if not ids:
+        ids = self._names.get(key)
+        if isinstance(ids, set):
+            ids.discard(job.id)
+        if not ids or ids == (job.id,):
             self._names.pop(key, None)
         if self._sorted_names and len(self._sorted_names) > 2 * len(self._names):
             self._sorted_names = None

@@ -20,7 +20,16 @@ from xce.model.spec import JobSpec, Program, Request
 from xce.server.engine import load_controller
 from xce.sim import virtual
 
-LISTINGS = ("bjobs -u all -p", "bjobs -u ann -l", "bjobs -u all -r", "bjobs -u all -J 'n*'", "bqueues", "busers all")
+LISTINGS = (
+    "bjobs -u all -g /",
+    "bjobs -u all -m h0",
+    "bjobs -u all -p",
+    "bjobs -u ann -l",
+    "bjobs -u all -r",
+    "bjobs -u all -J 'n*'",
+    "bqueues",
+    "busers all",
+)
 
 
 @pytest.fixture
@@ -47,7 +56,8 @@ def pack(site):
     """Returns how many jobs are packed."""
     site.cluster.flush()
     site.controller.pack_jobs()
-    site.controller.pack_jobs()
+    while site.controller.pack_jobs():
+        pass
     return site.controller._store.packed_counts.total()
 
 
@@ -109,14 +119,14 @@ def test_a_record_that_somebody_holds_is_not_packed(packing_site):
 
 def test_listings_unpack_nothing_and_what_other_commands_unpack_is_packed_again(packing_site):
     site = packing_site(hosts(1))
-    for _ in range(10):
+    for _ in range(50):
         site.submit()
-    assert pack(site) == 9
+    assert pack(site) == 49
     site.do("bjobs", "bqueues", "busers")
-    assert site.controller._store.packed_counts.total() == 9
+    assert site.controller._store.packed_counts.total() == 49
     site.do("bjobs -p", "bpost -d note 5")
     assert not site.controller._store.packed_counts
-    assert pack(site) == 9
+    assert pack(site) == 49
     assert site.job(5).messages[0].text == "note"
 
 
