@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.fast.client.mock_daemon import DONE, HAND_OVER, outcome
-from tests.fast.server.helpers import attempt, background
+from tests.fast.server.helpers import attempt
 from xce import testing
 from xce.client import installed, wire
 
@@ -155,7 +155,8 @@ def test_a_site_warns_of_a_private_cluster_and_bans_it(daemon, with_site):
 def test_each_submission_has_a_key_of_its_own_and_the_keys_rise(daemon):
     keys = []
     for _ in range(3):
-        with background("bsub"), daemon.accept() as peer:
+        with daemon.serve("bsub") as (_, peer):
+            peer.send(DONE)
             keys.append(peer.call.split(b"\0")[2])
     assert keys == sorted(keys)
     assert len({key[16:] for key in keys}) == 3

@@ -8,6 +8,7 @@ import struct
 import termios
 from contextlib import suppress
 from pathlib import Path
+from zlib import crc32
 
 import pytest
 
@@ -44,7 +45,7 @@ def test_long_output_is_printed_whole(daemon, sizes):
     with open("out", "wb") as out, daemon.serve("bjobs", stdout=out) as (command, peer):
         peer.send(*((wire.OUT, piece) for piece in pieces), DONE)
         assert outcome(command) == (0, None, b"")
-    assert Path("out").read_bytes() == b"".join(pieces)
+    assert crc32(Path("out").read_bytes()) == crc32(b"".join(pieces))  # pytest takes minutes to show a long difference
 
 
 @pytest.mark.parametrize("sent", [b"", b"o", b"o\0\0\0", b"o\0\0\0\5abcd", b"o\xff\xff\xff\xffabc", b"x\0\0\0\1"])
