@@ -82,3 +82,15 @@ def test_an_abandoned_connection_delivers_nothing_that_it_has_read(with_client):
         assert arrived == [b"first"]
 
     with_client(scenario)
+
+
+def test_a_connection_that_breaks_with_unsent_data_is_reported_as_lost(head):
+    async def scenario():
+        lost = asyncio.Event()
+        client = await bus.connect(head, head.settings.servers[0], lost.set, ping_interval=600)
+        await client.flush(60)
+        client._transport._io_reader.set_exception(BrokenPipeError())
+        await client.publish(head.subjects.everyone, b"unsent")  # through the library's buffer, like its pings
+        await lost.wait()
+
+    asyncio.run(asyncio.wait_for(scenario(), 60))

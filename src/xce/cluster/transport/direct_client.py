@@ -121,3 +121,8 @@ class DirectClient(Client):
                 listener(subject.decode(), data)
             except Exception:
                 log.exception("A message on %a could not be handled", subject)
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        """Drop what is unsent. The library would write it to a broken connection, and fail before it has cleaned up."""
+        self._pending, self._pending_data_size = [], 0
+        await super()._close(status, do_cbs)
