@@ -167,3 +167,19 @@ def test_hosts_that_connect_together_are_accepted_in_turn_and_other_nodes_at_onc
         assert accepted == [b"h%d" % (MAX_JOINING + 1), b"h%d" % (MAX_JOINING + 2)]
 
     play(scenario)
+
+
+def test_heartbeats_that_follow_closely_are_answered_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "uptime", module.uptime)
+
+    async def scenario():
+        leader = Leader(tmp_path)
+        session = leader.join()
+        assert leader.hear(Heartbeat(session, 1.0, 0.0)) == HostLeaseGrant(session, 1.0, LEASE)
+        assert leader.hear(Heartbeat(session, 2.0, 0.0)) is None
+        async with asyncio.timeout(60):
+            while not leader.sent:
+                await asyncio.sleep(0.01)
+        assert leader.sent == [HostLeaseGrant(session, 2.0, LEASE)]
+
+    asyncio.run(scenario())

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from xce.model.job import Term
 from xce.model.orders import Running
@@ -81,3 +82,13 @@ def test_swap_is_summed_over_the_processes(monkeypatch):
     files = {"/proc/1/status": b"Name:\ta\nVmRSS:\t  8 kB\nVmSwap:\t  12 kB\n", "/proc/2/status": b"VmSwap:\t 4 kB\n"}
     monkeypatch.setattr("xce.worker.os.linux.read", files.__getitem__)
     assert processes.swapped(processes.Process(pid, 0, False, 0, 0, 0, 1) for pid in (1, 2)) == 16 * 1024
+
+
+def test_a_report_is_urgent_once_the_job_has_outgrown_its_predicted_memory(rig):
+    outgrown, roomy = jobs = [rig.job(HOLD % 60) for _ in range(2)]
+    for job, predicted in zip(jobs, (20 * MB, 900 * MB), strict=True):
+        job.run = replace(job.run, predicted_mem=predicted)
+        rig.worker.launch(job, b"PATH=/usr/bin:/bin", None)
+    rig.until(lambda: any(report.is_urgent for report in rig.reported(outgrown, Running)))
+    rig.until(lambda: rig.reported(roomy, Running))
+    assert not any(report.is_urgent for report in rig.reported(roomy, Running))

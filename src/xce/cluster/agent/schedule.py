@@ -3,7 +3,7 @@
 import random
 import time
 
-_OFFSETS = 250
+_OFFSETS = 100
 
 
 class Schedule:

@@ -1,5 +1,6 @@
 """Tracks node connections, heartbeats and host leases on the leader."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
@@ -40,6 +41,7 @@ MISSED_HEARTBEATS = 3
 _KILL_MARGIN = 5
 _DRIFT = 1.01
 _LONGEST_TICK = 2.0  # seconds. A leader that takes longer was too busy to read heartbeats
+_GRANT_DELAY = 0.02  # of the heartbeat interval: how long an answer may wait, to be written together with others
 MAX_JOINING = 64  # hosts that may be sending their state at once, so that NATS never has to hold that of thousands
 
 
@@ -98,6 +100,9 @@ class HeartbeatTracker:
         self._serials = count(1)
         self._joining: set[str] = set()  # tokens that were accepted since the last tick, and have sent no packet yet
         self._waiting: dict[str, Connect] = {}  # by token, in order of arrival
+        self._grants: dict[str, HostLeaseGrant] = {}  # by token, to be sent when the timer ends
+        self._grant_timer: asyncio.TimerHandle | None = None
+        self._grant_interval = self._timing.heartbeat * _GRANT_DELAY
         self._longest_tick = min(self._timing.heartbeat, _LONGEST_TICK)
         self._ticked_at = uptime()
         self.clock = 0.0
@@ -128,6 +133,7 @@ class HeartbeatTracker:
 
     def close(self) -> None:
         self._bus.listen(self._subjects.up("*"), None)
+        self._grants.clear()
         for channel in self.channels():
             channel.close()
 
@@ -250,13 +256,22 @@ class HeartbeatTracker:
             self._listener.on_message(channel, message)
 
     def _take_heartbeat(self, member: Member, heartbeat: Heartbeat) -> None:
-        self._send(member.token, self._grant(member, heartbeat.session, heartbeat.uptime))
+        self._grants[member.token] = self._grant(member, heartbeat.session, heartbeat.uptime)
+        if self._grant_timer is None:
+            self._send_grants()
         node = self.of(member)
         node.clock_offset, node.standby_problem = heartbeat.time - time.time(), heartbeat.standby_problem[:500]
         if node.is_full != heartbeat.is_full:
             node.is_full = heartbeat.is_full
             self._listener.on_change(member.name)
         self._listener.on_heartbeat(member.name, heartbeat)
+
+    def _send_grants(self) -> None:
+        grants, self._grants = self._grants, {}
+        for token, grant in grants.items():
+            self._send(token, grant)
+        loop = asyncio.get_running_loop()
+        self._grant_timer = loop.call_later(self._grant_interval, self._send_grants) if grants else None
 
     def _grant(self, member: Member, identity: SessionId, asked_at: float) -> HostLeaseGrant:
         node = self.of(member)

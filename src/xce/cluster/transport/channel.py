@@ -71,7 +71,9 @@ class ReliableChannel(Generic[T]):
         if self._bytes_to_acknowledge >= WINDOW_BYTES // 2:
             self._send()
         elif packet.number and not self._acknowledge_timer:
-            self._acknowledge_timer = self._loop.call_later(_ACKNOWLEDGE_AFTER, self._send)
+            # At a round time, so that a leader acknowledges all its channels in one write.
+            due = round(self._loop.time() / _ACKNOWLEDGE_AFTER + 1) * _ACKNOWLEDGE_AFTER
+            self._acknowledge_timer = self._loop.call_at(due, self._send)
         if self._unsent:
             self._flush()
         if len(self._unread) > MAX_MESSAGE:
