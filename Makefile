@@ -124,7 +124,7 @@ bench-%: install
 # The replay needs logs in $XCE_TEST_DATA/traces, and a reference simulator.
 # Left out: picker, right_sizing and start_estimates, which also need logs, and soak, which is a test.
 bench-all: install
-	for name in peers single_machine scale explaining failures sweeps api pack esub licences dependencies job_groups advance_reservations host_changes prediction_cost picker_scale growth cluster many_hosts failover; do $(VENV)/bin/python benchmarks/$$name.py || exit; done
+	for name in peers restart single_machine scale explaining failures sweeps api pack esub licences dependencies job_groups advance_reservations host_changes prediction_cost picker_scale growth cluster many_hosts failover; do $(VENV)/bin/python benchmarks/$$name.py || exit; done
 ifeq ($(and $(XCE_TEST_DATA),$(XCE_REFERENCE_SIMULATOR)),)
 	@echo "Log replay was not measured: set XCE_TEST_DATA and XCE_REFERENCE_SIMULATOR, as docs/reference/performance.md describes."
 else

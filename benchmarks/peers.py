@@ -18,7 +18,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
-import restart
 from contenders import NotInstalled
 from contenders.hq import HyperQueue
 from contenders.own import Xce
@@ -126,23 +125,13 @@ def long_queue(folder, sizes):
         yield row("Slowest submit command during those listings", slowest, "{:,.0f} ms")
 
 
-def long_history(folder, sizes):
-    tell(f"Measuring restart ({machine()})")
-    for name, figures, form in restart.measure(folder, sizes.restart, sizes.rounds):
-        yield row(name, figures, form)
-
-
 def row(name, figures, form):
     """A table's row: each scheduler's figure, then XCE's as a ratio to each of the others'."""
-    ratios = [
-        f"{figures['XCE'] / figure:#.3g} of {peer}'s" + ("" if peer in COLUMNS else f" {form.format(figure)}")
-        for peer, figure in figures.items()
-        if peer != "XCE"
-    ]
+    ratios = [f"{figures['XCE'] / figure:#.3g} of {peer}'s" for peer, figure in figures.items() if peer != "XCE"]
     return [name, *(form.format(figures[column]) if column in figures else "" for column in COLUMNS), "; ".join(ratios)]
 
 
-PARTS = {part.__name__: part for part in (short_jobs, long_queue, long_history)}
+PARTS = {part.__name__: part for part in (short_jobs, long_queue)}
 
 
 def main():
@@ -151,8 +140,7 @@ def main():
     parser.add_argument("--array", type=int, default=2000, help="elements")
     parser.add_argument("--loop", type=int, default=500, help="submit commands")
     parser.add_argument("--pending", type=int, default=100_000, help="jobs to list")
-    parser.add_argument("--restart", type=int, default=restart.JOBS, help="pending jobs at the restart")
-    parser.add_argument("--rounds", type=int, default=3, help="of the array, the loop and the restart")
+    parser.add_argument("--rounds", type=int, default=3, help="of the array and the loop")
     parser.add_argument("--starts", type=int, default=15, help="jobs whose start is timed")
     parser.add_argument("--listings", type=int, default=5, help="runs of bjobs and squeue")
     add_folder_option(parser)

@@ -57,7 +57,7 @@ def multiply(journal, finished, jobs):
 
 
 def install_baseline(folder):
-    """The folder of its commands, or None without the git history."""
+    """The folder of its commands, or None if it cannot be installed."""
     git = ("git", "-C", CHECKOUT)
     if not shutil.which("git") or subprocess.run([*git, "cat-file", "-e", BASELINE], capture_output=True).returncode:
         print(f"No baseline: it needs the git history, with commit {BASELINE}", file=sys.stderr)
@@ -65,7 +65,10 @@ def install_baseline(folder):
     archive, venv = Path(folder, "baseline.tar.gz"), Path(folder, "baseline")
     run(*git, "archive", "--prefix=xce/", "-o", archive, BASELINE)
     run(sys.executable, "-m", "venv", venv)
-    run(venv / "bin/pip", "install", "--disable-pip-version-check", "-c", CHECKOUT / "constraints.txt", archive)
+    install = [venv / "bin/pip", "install", "--disable-pip-version-check", "-c", CHECKOUT / "constraints.txt", archive]
+    if (pip := subprocess.run(install, capture_output=True, text=True)).returncode:
+        print(f"No baseline: pip cannot install it\n{pip.stderr}", file=sys.stderr)
+        return None
     return venv / "bin"
 
 
