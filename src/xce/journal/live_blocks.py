@@ -17,6 +17,7 @@ from xce.journal import schema
 from xce.model.blocks import JOBS_IN_BLOCK, BlockWriter
 
 MANY_ROWS = 100_000  # fewer are loaded before a second process would have started
+_PIPE_BYTES = 2**20  # so that the two processes seldom wait for each other
 
 
 def read(database: sqlite3.Connection, path: Path, opened: os.stat_result) -> Iterator[bytes]:
@@ -29,7 +30,7 @@ def read(database: sqlite3.Connection, path: Path, opened: os.stat_result) -> It
                 command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", os.fspath(path)]
                 quiet = subprocess.DEVNULL
                 reader = stack.enter_context(
-                    subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet)
+                    subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, pipesize=_PIPE_BYTES)
                 )
                 stack.callback(reader.kill)
         schema.check_tables(database, path, ("live",))

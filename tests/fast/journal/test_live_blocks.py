@@ -15,7 +15,7 @@ from xce.model.job import Job
 from xce.model.spec import JobSpec, Program, Request
 
 # They do not compress, so that the second process fills its pipe and cannot finish early.
-JOBS = [Job(number, JobSpec(Request("ann"), Program(os.urandom(2000))), 0.0) for number in range(1, 1001)]
+JOBS = [Job(number, JobSpec(Request("ann"), Program(os.urandom(4000))), 0.0) for number in range(1, 1001)]
 
 
 @pytest.fixture
