@@ -140,13 +140,15 @@ def test_the_leaders_own_outage_or_freeze_is_not_held_against_a_host(play):
     play(scenario)
 
 
-def test_a_long_pause_of_the_leader_leaves_a_host_time_to_repeat_its_heartbeat(play):
+def test_a_long_pause_of_the_leader_leaves_it_time_to_read_a_hosts_heartbeat(play):
     def scenario(leader):
         leader.join()
         leader.wait(5)
         leader.now += 20
-        leader.wait(8)
+        leader.wait(50)
         assert leader.host.is_reachable
+        leader.wait(10)
+        assert not leader.host.is_reachable
 
     play(scenario)
 

@@ -18,7 +18,7 @@ JOBS = [AttemptId(number, 0, 1) for number in range(1, 65)]
 class Host:
     """Stands in for the channel, too."""
 
-    now, backlog = 0, 0
+    now, backlog, is_stalled = 0, 0, False
 
     def __init__(self, monkeypatch):
         monkeypatch.setattr(job_reports, "uptime", lambda: self.now)
@@ -66,13 +66,14 @@ def test_large_changes_go_together_at_the_next_check_and_urgent_ones_at_once(hos
     assert host.sent() == [{JOBS[0]: 120, JOBS[1]: 80}]
 
 
-def test_a_congested_channel_delays_usage_and_no_result(host):
-    host.backlog = WINDOW_BYTES + 1
+@pytest.mark.parametrize("congestion", [(WINDOW_BYTES + 1, False), (1, True)])
+def test_a_congested_channel_delays_usage_and_no_result(host, congestion):
+    host.backlog, host.is_stalled = congestion
     host.report(JOBS[:2], 200, is_urgent=True)
     host.reporter.take([Ended(JOBS[0], Outcome(0, 0), Usage())])
     host.wait(USAGE_INTERVAL)
     assert host.sent() == [{JOBS[0]: 0}]
-    host.backlog = 0
+    host.backlog, host.is_stalled = 0, False
     host.wait(5)
     assert host.sent() == [{JOBS[1]: 200}]
 

@@ -73,7 +73,7 @@ class JobReporter:
 
     @property
     def _has_room(self) -> bool:
-        return self._channel is not None and self._channel.backlog <= WINDOW_BYTES
+        return self._channel is not None and self._channel.backlog <= WINDOW_BYTES and not self._channel.is_stalled
 
     def _send(self, reports: list[Report]) -> None:
         if reports and self._channel:

@@ -41,6 +41,7 @@ MISSED_HEARTBEATS = 3
 _KILL_MARGIN = 5
 _DRIFT = 1.01
 _LONGEST_TICK = 2.0  # seconds. A leader that takes longer was too busy to read heartbeats
+_CATCH_UP_FACTOR, _LONGEST_CATCH_UP = 3, 90  # after such a pause, it needs time to read what has piled up
 _GRANT_DELAY = 0.02  # of the heartbeat interval: how long an answer may wait, to be written together with others
 MAX_JOINING = 64  # hosts that may be sending their state at once, so that NATS never has to hold that of thousands
 
@@ -103,6 +104,7 @@ class HeartbeatTracker:
         self._grants: dict[str, HostLeaseGrant] = {}  # by token, to be sent when the timer ends
         self._grant_timer: asyncio.TimerHandle | None = None
         self._grant_interval = self._timing.heartbeat * _GRANT_DELAY
+        self._caught_up_at = 0.0  # on `clock`. Until then no host counts as silent, though leases still end
         self._longest_tick = min(self._timing.heartbeat, _LONGEST_TICK)
         self._ticked_at = uptime()
         self.clock = 0.0
@@ -144,6 +146,9 @@ class HeartbeatTracker:
         if not self._is_leader() or self._bus.problem:
             return
         self.clock += min(elapsed, self._longest_tick)
+        if (pause := elapsed - self._longest_tick) > 0:
+            self._caught_up_at = max(self._caught_up_at, self.clock + min(_CATCH_UP_FACTOR * pause, _LONGEST_CATCH_UP))
+        has_caught_up = self.clock >= self._caught_up_at
         if self.clock < self._timing.heartbeat:  # later, the reply to a heartbeat announces the new leader
             self._bus.send(self._subjects.everyone, encode(UnknownSession(SessionId(0, 0), self.epoch)))
         self._joining.clear()
@@ -155,7 +160,7 @@ class HeartbeatTracker:
             if not node.lease_is_over and silence > lease and self.has_outlived_earlier_leases:
                 node.lease_is_over = True
                 self.disconnect(member)
-            elif silence > node.longest_silence and node.channel and not node.is_silent:
+            elif silence > node.longest_silence and has_caught_up and node.channel and not node.is_silent:
                 log.warning("Host %s has fallen silent", member.name, extra={"host": member.name})
                 node.is_silent = True
                 node.channel.tunnels.hang_up()  # or bpeek would wait for the end of the lease

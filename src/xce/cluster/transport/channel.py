@@ -46,6 +46,11 @@ class ReliableChannel(Generic[T]):
         """The bytes that the other end has not acknowledged."""
         return len(self._unsent) + self._bytes_in_flight
 
+    @property
+    def is_stalled(self) -> bool:
+        """Whether packets have been resent, and none has been acknowledged since."""
+        return self._resend_after > RESEND_AFTER
+
     def put(self, message: object) -> None:
         self.write(frame(message))
 
