@@ -18,6 +18,7 @@ from xce.model.blocks import JOBS_IN_BLOCK, BlockWriter
 
 MANY_ROWS = 100_000  # fewer are loaded before a second process would have started
 _PIPE_BYTES = 2**20  # so that the two processes seldom wait for each other
+_END = "end"  # not None, which is how `marshal` reads any stray text that starts with an N
 
 
 def read(database: sqlite3.Connection, path: Path, opened: os.stat_result) -> Iterator[bytes]:
@@ -35,8 +36,8 @@ def read(database: sqlite3.Connection, path: Path, opened: os.stat_result) -> It
                 stack.callback(reader.kill)
         schema.check_tables(database, path, ("live",))
         if reader and reader.stdout:
-            with suppress(EOFError, ValueError, TypeError):  # what `marshal` raises
-                while frame := marshal.load(reader.stdout):
+            with suppress(EOFError, ValueError, TypeError):  # its output is cut short, or is not blocks
+                while (frame := marshal.load(reader.stdout)) != _END:
                     block, count = frame
                     done += count
                     yield block
@@ -58,8 +59,8 @@ def _blocks(database: sqlite3.Connection, skipped: int) -> Iterator[tuple[bytes,
 
 
 def main() -> None:
-    """Print each block with its number of records, and then None."""
+    """Print each block with its number of records, and then `_END`."""
     with closing(schema.read_only(Path(sys.argv[1]))) as database, open(1, "wb") as output:
         for frame in _blocks(database, 0):
             marshal.dump(frame, output)
-        marshal.dump(None, output)
+        marshal.dump(_END, output)

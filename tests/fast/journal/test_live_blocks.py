@@ -61,6 +61,12 @@ def test_all_is_read_without_it_if_it_cannot_start(journal, monkeypatch, tmp_pat
     assert jobs_in(journal.snapshot(encoded=True).blocks) == JOBS
 
 
+def test_all_is_read_without_it_if_the_sites_python_prints_a_notice(journal, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('Note: this Python is no longer supported', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert jobs_in(journal.snapshot(encoded=True).blocks) == JOBS
+
+
 def test_it_is_not_given_another_journal_of_the_same_path(journal, tmp_path):
     with closing(Journal(tmp_path / "other", synced=False)) as other:
         other.commit(Changes(JOBS[:20]))
