@@ -154,8 +154,8 @@ class SimulatedHost:
                 for attempt in attempts:
                     self._results.pop(attempt, None)
 
-    def on_lease(self, until):
-        pass
+    def on_lease(self, until, usage_factor):
+        self.reporter.usage_factor = usage_factor
 
     def on_revoked(self):
         pass

@@ -171,6 +171,17 @@ def test_hosts_that_connect_together_are_accepted_in_turn_and_other_nodes_at_onc
     play(scenario)
 
 
+def test_the_hosts_of_a_large_cluster_are_told_to_send_usage_less_often(play, monkeypatch):
+    monkeypatch.setattr(module, "NODES_PER_USAGE_FACTOR", 10)
+
+    def scenario(leader):
+        for number in range(25):
+            leader.members.add(f"h{number}", f"h{number}", ["host"])
+        assert leader.hear(Connect(b"nonce", PROTOCOL, VERSION), "h0").grant.usage_factor == 3
+
+    play(scenario)
+
+
 def test_heartbeats_that_follow_closely_are_answered_together(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "uptime", module.uptime)
 

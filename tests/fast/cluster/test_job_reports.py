@@ -57,6 +57,20 @@ def test_steady_jobs_share_one_message_in_each_interval(host):
     assert host.sent() == [dict.fromkeys(JOBS, 105)] * 3
 
 
+def test_in_a_large_cluster_usage_goes_less_often_and_urgent_reports_still_at_once(host):
+    host.reporter.usage_factor = 3
+    for step in range(1, 13):
+        host.report(JOBS[:1], 100 * 2**step)
+        host.wait(5)
+    assert len(host.sent()) == 4
+    for _ in range(6 * USAGE_INTERVAL // 5):
+        host.report(JOBS[1:], 105)
+        host.wait(5)
+    assert sum(JOBS[1] in message for message in host.sent()) == 2
+    host.report(JOBS[2:3], 101, is_urgent=True)
+    assert host.sent() == [{JOBS[2]: 101}]
+
+
 def test_large_changes_go_together_at_the_next_check_and_urgent_ones_at_once(host):
     host.report(JOBS[:1], 120)
     host.report(JOBS[1:2], 80)

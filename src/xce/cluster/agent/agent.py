@@ -124,9 +124,10 @@ class Agent:
         elif self._jobs:
             self._jobs.handle(message)
 
-    def on_lease(self, until: float) -> None:
+    def on_lease(self, until: float, usage_factor: int) -> None:
         self._lease_renewed.set()
         if self._jobs:
+            self._jobs.reporter.usage_factor = usage_factor
             try:
                 host_lease.extend(self._node.host_lease, until)
             except OSError as error:

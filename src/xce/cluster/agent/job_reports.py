@@ -24,6 +24,8 @@ class JobReporter:
 
     def __init__(self, heartbeat: float) -> None:
         self._schedule = Schedule(min(heartbeat, _LONGEST_CHECK_INTERVAL))
+        self.usage_factor = 1  # the leader's: usage is sent at only one of so many checks
+        self._checks = random.randrange(2**16)  # hosts differ in which
         self._channel: ReliableChannel[Down] | None = None
         self._latest: dict[AttemptId, Running] = {}
         self._sent: dict[AttemptId, Running] = {}
@@ -59,10 +61,11 @@ class JobReporter:
 
     def send_usage(self) -> None:
         """Send the usage that has changed much, or every `USAGE_INTERVAL` seconds all that is new, in one message."""
-        if not self._has_room:
+        self._checks += 1
+        if self._checks % self.usage_factor or not self._has_room:
             return
         if all_are_due := uptime() >= self._all_due_at:
-            self._all_due_at = uptime() + USAGE_INTERVAL - self._schedule.interval / 2
+            self._all_due_at = uptime() + USAGE_INTERVAL * self.usage_factor - self._schedule.interval / 2
         due: list[Report] = []
         for attempt, report in self._latest.items():
             sent = self._sent.get(attempt)

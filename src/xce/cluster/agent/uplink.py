@@ -51,7 +51,7 @@ class Listener(Protocol):
 
     def on_message(self, message: Down) -> None: ...
 
-    def on_lease(self, until: float) -> None: ...
+    def on_lease(self, until: float, usage_factor: int) -> None: ...
 
     def on_revoked(self) -> None: ...
 
@@ -182,4 +182,4 @@ class Uplink:
         self._granted_at, self._lease_until = grant.uptime, grant.uptime + grant.seconds
         self._bus.note_answer()
         self._retries.reset()
-        self._listener.on_lease(self._lease_until)
+        self._listener.on_lease(self._lease_until, grant.usage_factor)

@@ -43,6 +43,7 @@ _DRIFT = 1.01
 _LONGEST_TICK = 2.0  # seconds. A leader that takes longer was too busy to read heartbeats
 _CATCH_UP_FACTOR, _LONGEST_CATCH_UP = 3, 90  # after such a pause, it needs time to read what has piled up
 _GRANT_DELAY = 0.02  # of the heartbeat interval: how long an answer may wait, to be written together with others
+NODES_PER_USAGE_FACTOR = 4000  # so that the leader reads no more usage than this many hosts send at the usual rate
 MAX_JOINING = 64  # hosts that may be sending their state at once, so that NATS never has to hold that of thousands
 
 
@@ -285,7 +286,8 @@ class HeartbeatTracker:
             self._listener.on_change(member.name)
         node.last_heard, node.last_seen = self._now(), time.time()
         node.is_silent = node.lease_is_over = False
-        return HostLeaseGrant(identity, asked_at, self._timing.host_lease)
+        usage_factor = 1 + len(self._members.by_token) // NODES_PER_USAGE_FACTOR
+        return HostLeaseGrant(identity, asked_at, self._timing.host_lease, usage_factor)
 
 
 def _with_margin(lease: float) -> float:

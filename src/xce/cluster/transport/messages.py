@@ -94,6 +94,7 @@ class HostLeaseGrant(_Tagged, frozen=True, tag="Grant"):
     session: SessionId
     uptime: float
     seconds: float
+    usage_factor: int = 1  # a large cluster's hosts multiply the intervals between their usage messages by this
 
 
 class Connected(_Tagged, frozen=True, tag="Welcome"):
