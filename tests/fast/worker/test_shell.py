@@ -1,4 +1,5 @@
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -156,3 +157,17 @@ def test_a_redirection_to_a_fifo_waits_for_its_reader_and_for_room(rig):
         assert rig.ended(job).outcome.exit_code == 0
         if holder:
             os.close(holder)
+
+
+@pytest.mark.parametrize("command", ["./script > pipe", "seq 1 > pipe 2> /dev/stderr"])
+def test_a_fifos_reader_sees_no_early_end_when_the_command_needs_a_shell_after_all(rig, command):
+    (rig.work / "script").write_text("echo 1\n")  # without #!
+    (rig.work / "script").chmod(0o755)
+    os.mkfifo(rig.work / "pipe")
+    for _ in range(5):
+        with open(os.open(rig.work / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+            job = rig.start(command)
+            rig.worker._flush()
+            select.select([pipe], [], [], 60)
+            assert pipe.read(9) == b"1\n"
+            assert rig.ended(job).outcome.exit_code == 0

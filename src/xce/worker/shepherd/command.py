@@ -102,15 +102,22 @@ class CommandSpawner:
         text = os.fsencode(shlex.join(map(os.fsdecode, argv))) + b" " + program.argument_text
         return self._shell_argv(text, wait=wait)
 
-    def start_job(self, argv: list[bytes] | None) -> None:
-        """Start the job's command: without a shell if it needs none, and otherwise as `argv`, or else `job_argv`."""
+    def run_job(self, argv: list[bytes] | None) -> int:
+        """Run the job's command, and return its wait status.
+
+        It starts without a shell if it needs none, and otherwise as `argv`, or else `job_argv`.
+        """
         actions = self._file_actions(with_input=True)
-        opened: list[int] = []  # until the shell has started too, or a FIFO's reader would see its end
+        opened: list[int] = []  # the files of its redirections
         try:
             if self.job_starter:
                 self._start(self.through_starter(argv or self.job_argv()), actions)
-            elif not (self._direct and self._start_directly(*self._direct, actions, opened)):
+            elif self._direct and self._start_directly(*self._direct, actions, opened):
+                while opened:
+                    os.close(opened.pop())
+            else:  # they stay open, or a FIFO's reader would see its end before the shell has opened it again
                 self._start(argv or self.job_argv(), actions)
+            return self._monitor.wait_for_command()
         finally:
             for fd in opened:
                 os.close(fd)
@@ -190,10 +197,8 @@ class CommandSpawner:
         """The program's path, argv and redirections, if the job's command needs no shell."""
         context, program = self._context, self._program
         if context.script is None and program.pre_exec is None and program.login_shell is None:
-            argv, redirections = direct_command(program.command, self._variables, context.settings.job_shell) or (
-                [],
-                [],
-            )
+            direct = direct_command(program.command, self._variables, context.settings.job_shell)
+            argv, redirections = direct or ([], [])
             if argv and (path := find_program(argv[0], self._variables[b"PATH"])):
                 return path, argv, redirections
         return None

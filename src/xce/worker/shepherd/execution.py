@@ -180,8 +180,8 @@ class Execution:
             return failure
         with self._in_container():
             self._use_job_controls()
-            self._spawner.start_job(None if program.container else argv)  # a container has its own shell
-            self._status = status = monitor.wait_for_command()
+            status = self._spawner.run_job(None if program.container else argv)  # a container has its own shell
+            self._status = status
             term = monitor.term  # read now: a limit that leftover processes hit is not why the job ended
             monitor.end_remaining_processes()
         code, number = exit_code_and_signal(status)
