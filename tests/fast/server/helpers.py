@@ -1,5 +1,6 @@
 """What the end-to-end tests share. Commands find their cluster through the environment, as a user's do."""
 
+import glob
 import json
 import os
 import re
@@ -75,8 +76,9 @@ def release(name):
 
 
 def kill(pid):
+    """Return once the process has closed its files, which it may not have while only its first thread is a zombie."""
     os.kill(pid, signal.SIGKILL)
-    until(lambda: not is_running(pid))
+    until(lambda: not is_running(pid) and len(glob.glob(f"/proc/{pid}/task/*")) <= 1)
 
 
 def crash():

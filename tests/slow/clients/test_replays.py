@@ -24,7 +24,8 @@ resources = { cs = true }
 )
 
 # As in Nextflow's and cylc's wrappers, a trap records the outcome.
-TRAPPING = "trap 'echo $? > outcome; exit 143' TERM INT USR2 XCPU; touch ready; sleep 600 & wait\n"
+# The shell is waiting by the time that `ready` exists, so the outcome is that of the signal.
+TRAPPING = "trap 'echo $? > outcome; exit 143' TERM INT USR2 XCPU; sh -c ': > ready; exec sleep 600'; exit 1\n"
 
 
 @pytest.fixture
