@@ -92,6 +92,15 @@ def test_a_congested_channel_delays_usage_and_no_result(host, congestion):
     assert host.sent() == [{JOBS[1]: 200}]
 
 
+def test_an_urgent_report_that_was_held_back_goes_at_the_next_check(host):
+    for mem in (101, 102):  # at one of the two checks, all usage may be due anyway
+        host.is_stalled = True
+        host.report(JOBS[:1], mem, is_urgent=True)
+        host.is_stalled = False
+        host.wait(5)
+        assert host.sent() == [{JOBS[0]: mem}]
+
+
 def test_a_new_leader_gets_the_latest_usage_of_the_jobs_that_are_left(host):
     host.report(JOBS, 101)
     host.reporter.on_connected(host, JOBS[:2])

@@ -54,7 +54,9 @@ class JobReporter:
                 at_once.append(report)
                 continue
             self._latest[attempt] = report
-            if (report.is_urgent or attempt not in self._sent) and self._has_room:
+            if report.is_urgent:  # if there is no room, it is due as soon as there is, however little has changed
+                self._sent.pop(attempt, None)
+            if attempt not in self._sent and self._has_room:
                 self._sent[attempt] = report
                 at_once.append(report)
         self._send(at_once)
