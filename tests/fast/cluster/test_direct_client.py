@@ -1,6 +1,7 @@
 """The short paths of the NATS client, against a real server."""
 
 import asyncio
+import signal
 from contextlib import closing
 
 import pytest
@@ -11,9 +12,14 @@ from xce.cluster.transport import bus
 
 
 @pytest.fixture(scope="module")
-def head(tmp_path_factory):
+def site(tmp_path_factory):
     with closing(Site(tmp_path_factory.mktemp("client"))) as site:
-        yield site.head
+        yield site
+
+
+@pytest.fixture
+def head(site):
+    return site.head
 
 
 @pytest.fixture
@@ -94,3 +100,18 @@ def test_a_connection_that_breaks_with_unsent_data_is_reported_as_lost(head):
         await lost.wait()
 
     asyncio.run(asyncio.wait_for(scenario(), 60))
+
+
+def test_a_server_that_stops_reading_is_given_up_so_that_unsent_data_cannot_pile_up(site, head):
+    async def scenario():
+        client = await bus.connect(head, head.settings.servers[0], ping_interval=0.2)
+        site.server.send_signal(signal.SIGSTOP)
+        try:
+            while client.is_connected:
+                client.send(head.subjects.everyone, bytes(bus.MAX_PAYLOAD))
+                await asyncio.sleep(0.02)
+        finally:
+            client.abandon()
+            site.server.send_signal(signal.SIGCONT)
+
+    asyncio.run(asyncio.wait_for(scenario(), 20))

@@ -1,7 +1,8 @@
 """The library's NATS client, with shorter paths for the messages and requests that every job causes.
 
 The library passes each one through queues and tasks, which costs several iterations of the event loop. It still does
-the rest: connecting, TLS, pings, parsing and JetStream's API. This file alone uses its private attributes.
+the rest: connecting, TLS, pings, parsing and JetStream's API. This file alone uses its private attributes, so
+pyproject.toml allows only the minor version that the tests run with.
 """
 
 import asyncio
