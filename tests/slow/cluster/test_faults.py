@@ -49,7 +49,7 @@ from xce.cluster.node import Node
 
 async def ask(node):
     client = await connect(node, node.settings.servers[0])
-    print((await client.jetstream().stream_info(node.subjects.journal.name)).cluster.leader)
+    print((await client.jetstream().stream_info(node.subjects.journal.name)).cluster.leader or "")
 
 asyncio.run(ask(Node.read(pathlib.Path(sys.argv[1]))))
 """
@@ -163,8 +163,18 @@ def leader(cluster, asking="s1"):
     return until(cluster[asking].leader, TIMEOUT)
 
 
+def answer(host, *words):
+    """The output of a command that only reads. On a loaded machine, the leader may lose its short lease at any time."""
+    return until(lambda: (result := host.attempt(*words)).returncode == 0 and result.stdout, TIMEOUT)
+
+
+def host_states(host):
+    status = json.loads(answer(host, "xce", "status", "--json"))
+    return [(each["status"], each["free_slots"]) for each in status["hosts"]]
+
+
 def jobs(host):
-    rows = host.run("bjobs", "-a", "-u", "all", "-noheader", "-o", "jobid stat exit_reason").splitlines()
+    rows = answer(host, "bjobs", "-a", "-u", "all", "-noheader", "-o", "jobid stat exit_reason").splitlines()
     return {int(job): (state, " ".join(why)) for job, state, *why in map(str.split, rows)}
 
 
@@ -252,7 +262,7 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
         recovered("a launcher")
 
     (cluster.folder / "the-end").touch()
-    until(lambda: not cluster["s1"].attempt("bjobs", "-noheader").stdout, TIMEOUT)
+    until(lambda: {state for state, _ in jobs(cluster["s1"]).values()} <= {"DONE", "EXIT"}, TIMEOUT)
 
     ended, starts = jobs(cluster["s1"]), Counter(job for job, _ in load.starts())
     assert len(load.receipts) == len(load.acknowledged)
@@ -268,8 +278,7 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
     assert "Traceback" not in logs
     assert "cannot be read" not in logs
 
-    status = json.loads(cluster["s1"].run("xce", "status", "--json"))
-    assert [(host["status"], host["free_slots"]) for host in status["hosts"]] == [("ok", SLOTS)] * len(WORKERS)
-    assert cluster["s1"].run("bhosts", "-s").split()[-3:-1] == [str(LICENCES), "0"]
+    until(lambda: host_states(cluster["s1"]) == [("ok", SLOTS)] * len(WORKERS), TIMEOUT)
+    assert answer(cluster["s1"], "bhosts", "-s").split()[-3:-1] == [str(LICENCES), "0"]
     assert not any(is_locked(cluster, job) for job in starts)
     until(lambda: contents(cluster["c1"]) == contents(cluster["c2"]))
