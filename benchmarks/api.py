@@ -85,7 +85,8 @@ def dashboard():
                 def get(path):
                     connection.request("GET", address.path + path)
                     response = connection.getresponse()
-                    assert response.read() and response.status == 200, path
+                    response.read()  # empty for the memory chart of a pending job
+                    assert response.status == 200, path
 
                 yield get
         finally:
