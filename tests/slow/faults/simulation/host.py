@@ -27,6 +27,7 @@ async def start_launcher(layout):
 
     def begin():
         process.launcher = Launcher(layout, process.machine.world.folder_fd, listener, None)
+        process.open_files.append(process.launcher._job_log)  # a real descriptor
         process.main = go_on
         go_on()
 
