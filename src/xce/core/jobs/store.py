@@ -8,18 +8,18 @@ copies.
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from heapq import merge
-from itertools import chain, takewhile
+from itertools import chain
 from operator import attrgetter
 
 from msgspec.structs import replace
 
+from xce.core.jobs.name_index import NameIndex
 from xce.core.scheduler.queue.request_classes import PackedJob
 from xce.model.changes import History
 from xce.model.indices import MAX_INDEX, Indices
 from xce.model.job import FINISHED, STARTED, WAITING, Job, State
-from xce.model.selection import JobRef, Selection, as_glob, job_name
+from xce.model.selection import JobRef, Selection, job_name
 from xce.model.spec import Request
 
 Key = tuple[int, int]
@@ -55,9 +55,7 @@ class JobStore:
         self._ended: dict[int, dict[Key, Job]] = {}  # finished, and not yet in the history
         self._revived: set[Key] = set()  # records whose copy in the history is out of date
         self._final_counts: dict[int, Counter[State]] = {}
-        # Ids by user and name, built when first needed. Most names have one job, and a set would take 216 bytes.
-        self._names: dict[tuple[str, str], tuple[int] | set[int]] | None = None
-        self._sorted_names: list[tuple[str, str]] | None = None  # its keys, and some former ones; built when needed
+        self._names: NameIndex | None = None  # built when first needed
         self.on_name_change: Callable[[Job], None] = lambda job: None  # a job has entered or left `_names`
         self.count_in_group: Callable[[Job, int], None] = lambda job, change: None  # unfinished elements of a job group
         self.pending = 0
@@ -155,7 +153,8 @@ class JobStore:
                 self._cache_counts(job.id, array.counts)
         del self._live[job.id]
         if self._names is not None:
-            self._forget_name(job)
+            self._names.remove(job)
+            self.on_name_change(job)
 
     def split(self, job: Job, chosen: Indices, rest: Indices) -> Job:
         """Give some of an unfinished record's elements a record of their own. `job` keeps the rest."""
@@ -241,11 +240,14 @@ class JobStore:
 
     def finished(self, ref: JobRef) -> list[Job]:
         """Whole finished records, which may stand for more elements than `ref` names."""
-        if isinstance(self._live.get(ref.id), Job) or ref.id in self.packed:
+        if self._is_unfinished_plain_job(ref.id):
             return []
         stored = [job for job in self._stored(ref) if job.key not in self._revived]
         every = sorted([*stored, *self._ended.get(ref.id, {}).values()], key=_KEY)
         return [job for job in every if _overlaps(job, ref.indices)]
+
+    def _is_unfinished_plain_job(self, job_id: int) -> bool:
+        return isinstance(self._live.get(job_id), Job) or job_id in self.packed
 
     def _stored(self, ref: JobRef) -> Iterator[Job]:
         """The history's records that `ref` overlaps, and perhaps some between them."""
@@ -256,9 +258,12 @@ class JobStore:
     def parts(self, ref: JobRef, *, with_finished: bool) -> list[JobRef]:
         """`ref` in ascending parts of about `RECORDS_IN_PART` records each. A smaller one is its own only part."""
         found = self._live.get(ref.id)
-        if isinstance(found, Job) or ref.id in self.packed or (ref.indices and len(ref.indices) <= RECORDS_IN_PART):
+        if self._is_unfinished_plain_job(ref.id) or (ref.indices and len(ref.indices) <= RECORDS_IN_PART):
             return [ref]
-        keys = [*(found.records if found else ()), *(self.history.last_indices(ref.id) if with_finished else ())]
+        keys = [
+            *(found.records if isinstance(found, JobArray) else ()),
+            *(self.history.last_indices(ref.id) if with_finished else ()),
+        ]
         if len(keys) <= RECORDS_IN_PART or not ((job := self.any_record(JobRef(ref.id))) and job.spec.array):
             return [ref]
         parts, rest = [], ref.indices or Indices(((1, MAX_INDEX, 1),))
@@ -274,7 +279,7 @@ class JobStore:
 
     def failed(self, ref: JobRef) -> Iterator[Job]:
         """The whole records in EXIT that `ref` overlaps. They are read lazily."""
-        if isinstance(self._live.get(ref.id), Job) or ref.id in self.packed:
+        if self._is_unfinished_plain_job(ref.id):
             return
         recent = dict(self._ended.get(ref.id, {}))
         candidates = self._stored(ref) if ref.indices else self.history.failed(ref.id)
@@ -400,54 +405,23 @@ class JobStore:
     def unfinished_named(self, user: str, pattern: str) -> dict[int, str]:
         """The ids and names of a user's unfinished jobs that match."""
         if self._names is None:
-            self._names = {}
+            self._names = NameIndex()
             for job in self:
                 self.note_name(job)
         return {
             job_id: name
-            for name in (self._names_matching(user, pattern) if "*" in pattern else [pattern])
-            for job_id in self._names.get((user, name), ())
+            for job_id, name in self._names.matching(user, pattern)
             if (record := self._peek(job_id) or self.any_unfinished(job_id))
             and job_name(record) == name  # it may have been renamed
         }
-
-    def _names_matching(self, user: str, pattern: str) -> Iterator[str]:
-        assert self._names is not None
-        if self._sorted_names is None:
-            self._sorted_names = sorted(self._names)
-        names, prefix, glob = self._sorted_names, pattern.partition("*")[0], as_glob(pattern)
-        onwards = map(names.__getitem__, range(bisect_left(names, (user, prefix)), len(names)))
-        prefixed = takewhile(lambda key: key[0] == user and key[1].startswith(prefix), onwards)
-        return (name for _, name in prefixed if fnmatchcase(name, glob))
 
     def latest_finished(self, selection: Selection) -> Job | None:
         return next(self.history.finished(selection, newest_first=True), None)
 
     def note_name(self, job: Job) -> None:
         if self._names is not None:
-            key, names = (job.spec.request.user, job_name(job)), self._sorted_names
-            if names is not None and key not in self._names:
-                place = bisect_left(names, key)
-                if key not in names[place : place + 1]:
-                    names.insert(place, key)
-            ids = self._names.get(key)
-            if isinstance(ids, set):
-                ids.add(job.id)
-            else:
-                self._names[key] = {*ids, job.id} if ids and job.id not in ids else (job.id,)
+            self._names.add(job)
             self.on_name_change(job)
-
-    def _forget_name(self, job: Job) -> None:
-        assert self._names is not None
-        key = (job.spec.request.user, job_name(job))
-        ids = self._names.get(key)
-        if isinstance(ids, set):
-            ids.discard(job.id)
-        if not ids or ids == (job.id,):
-            self._names.pop(key, None)
-        if self._sorted_names and len(self._sorted_names) > 2 * len(self._names):
-            self._sorted_names = None
-        self.on_name_change(job)
 
 
 def _add_to_array(array: JobArray, job: Job) -> None:

@@ -51,6 +51,13 @@ def test_skipping_the_jobs_that_would_delay_a_reservation_changes_no_start_and_n
     assert jobs == jobs_of_a_busy_day(seed)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_starting_simple_jobs_at_once_changes_no_start_and_no_cause_of_waiting(seed, monkeypatch):
+    jobs = jobs_of_a_busy_day(seed)
+    monkeypatch.setattr(Session, "_start_at_once", lambda *_: None)
+    assert jobs == jobs_of_a_busy_day(seed)
+
+
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 5))), st.integers(0, 5))
 def test_the_end_times_lists_running_by_end_and_then_by_age(moves, now):
     end_times, running = EndTimeIndex(), {}
