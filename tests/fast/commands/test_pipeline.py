@@ -37,17 +37,16 @@ EQUIVALENTS = [
 ]
 
 
-class UncommittedContext(Context):
-    async def commit(self):
-        pass
+async def committed():
+    pass
 
 
 def ask(sh, name, **arguments):
     """Run one request's real handler on the simulated cluster."""
     controller = sh.cluster.controller
     journal = SimpleNamespace(submitted_as=lambda key: None)
-    engine = SimpleNamespace(controller=controller, current=lambda: controller, journal=journal)
-    context = UncommittedContext(SimpleNamespace(engine=engine, is_one_machine=True), Caller("ann", "login", "", False))
+    engine = SimpleNamespace(controller=controller, current=lambda: controller, journal=journal, committed=committed)
+    context = Context(SimpleNamespace(engine=engine, is_one_machine=True), Caller("ann", "login", "", False))
     return json.loads(asyncio.run(answer(context, Envelope(name, json.loads(json.dumps(arguments))))))
 
 

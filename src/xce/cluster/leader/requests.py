@@ -112,7 +112,7 @@ class LeaderRequests:
                 self.add_member(context.user, new.token, new.name, new.roles)
             self.members.set_plan(plan.encode())
             self.host_manager.send_plan()
-            await context.commit()  # before a removed server is revoked, so that it hears of it
+        await context.commit()  # before a removed server is revoked, so that it hears of it
         for member in list(self.members.by_name.values()):
             if "server" in member.roles and member.name not in plan.servers:
                 await self.revoke_node(context, requests.RevokeNode(member.name))
@@ -145,7 +145,7 @@ class LeaderRequests:
             )
         except XceError as error:
             log.warning("%a at %s may not join: %s", request.name[:80], request.source, error)
-            return {"refusal": str(error)}
+            result = {"refusal": str(error)}
         await context.commit()
         return result
 

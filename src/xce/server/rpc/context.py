@@ -63,7 +63,7 @@ Handlers = Mapping[type[Request], Handler]
 def handlers_in(*namespaces: object) -> Handlers:
     """Find the handlers in modules or objects: each public `async def name(context: Context, request: SomeRequest)`.
 
-    A handler's result is sent as JSON, and an XceError as an error reply.
+    A handler's result is sent as JSON, at once. An XceError is sent as an error reply, after the next commit.
     """
     return {
         get_type_hints(function)["request"]: function

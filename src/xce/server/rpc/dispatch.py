@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from xce.model.errors import NotPermitted, XceError, encode_error
-from xce.protocol.requests import REQUESTS, Access
+from xce.protocol.requests import REQUESTS, Access, Request
 from xce.server.rpc import daemon, events, explain, exports, jobs, owners, rerun, submit, summary, sweeps, usage
-from xce.server.rpc.context import Context, Handlers, handlers_in
+from xce.server.rpc.context import Context, Handler, Handlers, handlers_in
 
 HANDLERS = handlers_in(daemon, events, explain, exports, jobs, owners, rerun, submit, summary, sweeps, usage)
 
@@ -53,10 +53,19 @@ async def answer(
         if kind.long_poll and not may_wait:
             extra["pause"] = min(getattr(request, kind.long_poll), _MAX_PAUSE)
             request = replace(request, **{kind.long_poll: 0.0})
-        result = await handlers[kind.arguments](context, request)
+        result = await _handle(handlers[kind.arguments], context, request)
         result = {"result": result, **extra} if envelope.typed else result
     except XceError as error:
         if not envelope.typed:
             raise
         result = {"refusal": encode_error(error)}
     return json.dumps(msgspec.to_builtins(result)).encode()  # unlike msgspec, json can carry a path that is not UTF-8
+
+
+async def _handle(handler: Handler, context: Context, request: Request) -> object:
+    """Run a handler. Its refusal waits for the commit, since its cause may be a change that a failure will undo."""
+    try:
+        return await handler(context, request)
+    except XceError:
+        await context.commit()
+        raise

@@ -150,7 +150,7 @@ async def submit(context: Context, request: requests.Submit) -> object:
                 await context.commit()
                 durable = len(admitted)
     except XceError as error:
-        refusal = error
+        refusal = await engine.committed() or error  # its cause, such as a closed queue, must be durable too
     failed_index = len(prepared) if len(prepared) < len(jobs) else durable
     if hooks:
         for index, checked in enumerate(checks):  # a job that an esub has accepted shares the fate of its request
