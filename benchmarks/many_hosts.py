@@ -35,6 +35,8 @@ from xce.client import wire
 from xce.cluster.admin import plan
 from xce.cluster.admin.authority import Authority
 from xce.cluster.admin.nats.config import ACCOUNT_FILE
+from xce.cluster.agent.job_reports import USAGE_INTERVAL
+from xce.cluster.leader.heartbeats import NODES_PER_USAGE_FACTOR
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.replication.chain import Position
 from xce.cluster.replication.replica import POSITION
@@ -191,6 +193,8 @@ def measure(site, seconds):
     leader = site.cluster[site.login.leader(60)]
     standby = next(site.cluster[name] for name in CONTROLLERS if name != leader.name)
     process = psutil.Process(leader.processes["controller"].pid)
+    # Hosts report in bursts, so a shorter time than their interval would leave out some of the work.
+    seconds = seconds or USAGE_INTERVAL * (1 + site.hosts // NODES_PER_USAGE_FACTOR)
     time.sleep(STEP)
     share, rates, latencies = watch_leader(site, process, seconds)
     yield "Heartbeats a second", rates["heartbeats"], ",.0f"
@@ -202,7 +206,7 @@ def measure(site, seconds):
     assert "bytes" in site.login.run("bjobs", "-noheader", "-o", "mem", site.hosts * SLOTS)
 
     site.counts("end jobs")
-    share, rates, _ = watch_leader(site, process, seconds / 2)
+    share, rates, _ = watch_leader(site, process, seconds)
     yield "From now on, jobs that end and start a second", rates["started"], ",.0f"
     yield "  the leader's share of a core", share, ".1%"
 
@@ -232,7 +236,7 @@ def measure(site, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=10_000, help=f"of {SLOTS} slots")
-    parser.add_argument("--seconds", type=float, default=30, help="to watch the leader")
+    parser.add_argument("--seconds", type=float, help="to watch the leader; by default, until each job has reported")
     parser.add_argument("--only", action="store_true", help="leave out the tenth")
     add_folder_option(parser)
     arguments = parser.parse_args()
