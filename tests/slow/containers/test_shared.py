@@ -3,9 +3,14 @@
 import json
 import os
 import sys
+from pathlib import Path
+
+import psutil
 
 from tests.slow.cluster.harness import Cluster
 from tests.waiting import until
+
+HOG = "x=$(head -c 200000000 /dev/zero | tr '\\0' x); sleep 300"
 
 
 def test_each_host_of_a_job_has_a_container_of_its_user(site, owner, monkeypatch):
@@ -28,8 +33,20 @@ def test_each_host_of_a_job_has_a_container_of_its_user(site, owner, monkeypatch
         assert len(set(printed)) == 2
         until(lambda: not owner.helpers())
 
-        job = owner.finish("-M", "30", "x=$(head -c 200000000 /dev/zero | tr '\\0' x); sleep 300")
+        job = owner.finish("-M", "30", HOG)
         assert "TERM_MEMLIMIT" in owner.described(job)
         assert owner.helpers() == []
+
+        # At the limit, the kernel may kill the runtime rather than one of the job's processes.
+        go = owner.home / "go"
+        job, shell = owner.start((":", f"until [ -e {go} ]; do sleep 0.05; done; {HOG}"), "-M", "30")
+        shepherd = next(each for each in shell.parents() if each.uids().real == 0)
+        runtime = min(shepherd.children(), key=psutil.Process.create_time)
+        Path(f"/proc/{runtime.pid}/oom_score_adj").write_text("1000")
+        go.touch()
+        owner.wait(job)
+        assert "TERM_MEMLIMIT" in owner.described(job)
+        assert owner.helpers() == []
+
         findings = json.loads(cluster["n1"].attempt("xce", "doctor", "--json").stdout)
         assert [each["status"] for each in findings if each["check"] == "containers"] == ["ok"]

@@ -263,7 +263,8 @@ class JobContainer:
             raise CannotStart(f"{monitor.detail} Its container was still starting.".lstrip(), monitor.term)
 
     def _on_runtime_exit(self) -> None:
-        if self._is_running:
+        # At the job's memory limit the kernel may kill the runtime, and the monitor then ends the job for that limit.
+        if self._is_running and not self._context.tree.killed_for_memory():
             self._monitor.end(Term.OWNER, "The job's container was stopped from outside.")
 
     def _failure(self, cause: str) -> CannotStart:
