@@ -42,6 +42,7 @@ echo $LSB_JOBID $LSB_HOSTS >> starts
 {work}
 """
 WAIT_FOR_THE_END = "until [ -e the-end ]; do sleep 0.5; done"
+# It prints the leader of the journal's stream, if every server's copy of every stream is up to date.
 ASK_FOR_THE_STREAM_LEADER = """
 import asyncio, pathlib, sys
 from xce.cluster.transport.bus import connect
@@ -49,7 +50,9 @@ from xce.cluster.node import Node
 
 async def ask(node):
     client = await connect(node, node.settings.servers[0])
-    print((await client.jetstream().stream_info(node.subjects.journal.name)).cluster.leader or "")
+    groups = [(await client.jetstream().stream_info(stream.name)).cluster for stream in node.subjects.streams]
+    if all(group.leader and sum(bool(each.current) for each in group.replicas) == 2 for group in groups):
+        print(groups[0].leader)
 
 asyncio.run(ask(Node.read(pathlib.Path(sys.argv[1]))))
 """
@@ -180,13 +183,13 @@ def jobs(host):
 
 def launcher(host):
     def is_ours(process):
-        return process.info["name"] == "xce-launcher" and str(host.folder) in process.info["cmdline"]
+        return process.info["name"] == "xce-launcher" and str(host.folder) in (process.info["cmdline"] or ())
 
     return until(lambda: next(filter(is_ours, psutil.process_iter(["name", "cmdline"])), None))
 
 
 def journal_server(cluster):
-    """The server that leads the journal's stream, whose loss hurts most."""
+    """The server that leads the journal's stream, whose loss hurts most. It waits until the others have caught up."""
     controller = cluster["c1"]
     ask = (*controller.prefix, sys.executable, "-c", ASK_FOR_THE_STREAM_LEADER, controller.folder)
     return until(lambda: attempt(*ask).stdout.strip(), TIMEOUT)
@@ -238,6 +241,7 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
         with faults.killed("server", *SERVERS):
             until(lambda: not cluster["w1"].leader(1))
         recovered("all servers")
+        journal_server(cluster)  # a server that is still behind does not count towards the quorum
 
         # The old leader keeps a server and a worker, to which it could still give orders.
         deposed = leader(cluster)
