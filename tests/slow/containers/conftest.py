@@ -17,6 +17,7 @@ from tests.slow.cluster.conftest import pytest_runtest_makereport  # noqa: F401
 from tests.waiting import until
 
 GPUS = ("GPU-xce-test-0", "GPU-xce-test-1")
+HOG = "x=$(head -c 200000000 /dev/zero | tr '\\0' x); sleep 300"
 CONFIG = f"""
 [cluster]
 kill_grace = 1

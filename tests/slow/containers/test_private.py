@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.slow.containers.conftest import GPUS
+from tests.slow.containers.conftest import GPUS, HOG
 from tests.waiting import until
 
 FOREVER = "while :; do sleep 0.05; done"
@@ -91,7 +91,7 @@ def test_background_processes_end_with_the_job(user):
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
-        (("-M", "30", "x=$(head -c 200000000 /dev/zero | tr '\\0' x); sleep 300"), "TERM_MEMLIMIT"),
+        (("-M", "30", HOG), "TERM_MEMLIMIT"),
         (("-p", "3", "sleep 300 & sleep 300 & sleep 300 & sleep 300"), "TERM_PROCESSLIMIT"),
         (("-app", "brief", "sleep 300"), "TERM_RUNLIMIT"),
         (("-app", "thrifty", "while :; do :; done"), "TERM_CPULIMIT"),

@@ -8,9 +8,8 @@ from pathlib import Path
 import psutil
 
 from tests.slow.cluster.harness import Cluster
+from tests.slow.containers.conftest import HOG
 from tests.waiting import until
-
-HOG = "x=$(head -c 200000000 /dev/zero | tr '\\0' x); sleep 300"
 
 
 def test_each_host_of_a_job_has_a_container_of_its_user(site, owner, monkeypatch):
